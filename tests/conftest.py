@@ -1,0 +1,49 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+# The suite runs one process per core.
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no CUDA GPU")
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Runs the command line in this process, in an empty folder: (exit status, output)."""
+    from torchkrl.cli.main import main
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["torchkrl", *map(str, arguments)])
+        status, message = 0, ""
+        try:
+            main()
+        except SystemExit as stop:
+            status, message = (1, stop.code) if isinstance(stop.code, str) else (stop.code, "")
+        captured = capsys.readouterr()
+        return status, captured.out + captured.err + message
+
+    return call
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs a new interpreter in an empty folder."""
+
+    def call(*arguments, check=True):
+        command = [sys.executable, *map(str, arguments)]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert not (check and done.returncode), done.stderr
+        return done
+
+    return call

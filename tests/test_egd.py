@@ -1,0 +1,217 @@
+import numpy as np
+import pytest
+import torch
+from lasso_problems import FAMILIES, generic, relative_gap, zeros_and_ones
+from sklearn.datasets import load_diabetes
+from sklearn.linear_model import lars_path
+from watchers import HostReads, no_stray_tensors
+
+from torchkrl import EGD, InputError, Status
+
+
+@pytest.fixture(params=["numba", "torch", pytest.param("cuda", marks=pytest.mark.cuda)])
+def solve(request):
+    """EGD from arrays to arrays, on each back end."""
+    backend, device = ("auto", "cuda") if request.param == "cuda" else (request.param, "cpu")
+
+    def move(value):
+        return torch.tensor(value, device=device) if isinstance(value, np.ndarray) else value
+
+    def call(*arguments, **keywords):
+        result = EGD(backend)(*map(move, arguments), **{k: move(v) for k, v in keywords.items()})
+        arrays = {k: v if v is None else v.cpu().numpy() for k, v in vars(result).items()}
+        return type(result)(**arrays)
+
+    return call
+
+
+def problem(seed, rows=20, columns=40):
+    rng = np.random.default_rng(seed)
+    return rng.normal(size=(rows, columns)), rng.normal(size=rows)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_duality_gap_closes_on_degenerate_problems(solve, family):
+    # Deeper on wide kernels, weights pass 1e3 and float64 cannot resolve a gap of 1e-9.
+    wide = family.__name__ == "wide_kernels"
+    depths = np.array([0.5, 0.1, 0.01, 0.003] if wide else [0.5, 0.1, 0.01, 1e-4, 0])
+    for seed in range(12):
+        x, y = family(np.random.default_rng(1000 + seed))
+        lams = depths * np.abs(x.T @ y).max()
+        result = solve(x, y, lams)
+        assert (result.status == Status.LAMBDA_MIN).all()
+        assert (result.lam == lams).all()
+        for weights, lam in zip(result.weights, lams, strict=True):
+            assert relative_gap(x, y, weights, lam) < 1e-9
+
+
+def test_a_tie_that_other_solvers_get_wrong(solve):
+    weights = solve(np.eye(3), np.array([2.0, 2, 1]), 0.1).weights
+    np.testing.assert_allclose(weights, [1.9, 1.9, 0.9])
+
+
+def test_the_first_of_equal_columns_is_used(solve):
+    x, y = problem(0, columns=8)
+    weights = solve(np.hstack([x, x]), y, 0.1).weights
+    assert weights[:8].any()
+    assert not weights[8:].any()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_path_matches_scikit_learn(solve, seed):
+    x, y = generic(np.random.default_rng(seed))
+    floor = 0.01 * np.abs(x.T @ y).max()
+    alphas, _, coefficients = lars_path(x, y, method="lasso", alpha_min=floor / len(y))
+    result = solve(x, y, floor, return_path=True)
+    np.testing.assert_allclose(result.path_lam, alphas * len(y), rtol=1e-8)
+    np.testing.assert_allclose(result.path_weights, coefficients.T, atol=1e-8)
+
+
+def test_the_published_order_on_the_diabetes_data(solve):
+    x, y = load_diabetes(return_X_y=True)
+    result = solve(x, y - y.mean(), return_path=True)
+    used = result.path_weights != 0
+    entered = np.nonzero(used[1:] & ~used[:-1])[1] + 1
+    left = np.nonzero(~used[1:] & used[:-1])[1] + 1
+    assert (result.steps, list(entered), list(left)) == (
+        12,
+        [3, 9, 4, 7, 2, 10, 5, 8, 6, 1, 7],
+        [7],
+    )
+
+
+def test_penalties_and_masks(solve):
+    x, y = problem(1)
+    rng = np.random.default_rng(1)
+    penalty, mask = rng.uniform(0.2, 3, 40), rng.random(40) < 0.6
+    weights = solve(x, y, 0.3, penalty=penalty, mask=mask).weights
+    assert not weights[~mask].any()
+    assert relative_gap(x[:, mask], y, weights[mask], 0.3, penalty[mask]) < 1e-12
+
+
+@pytest.mark.parametrize(
+    ("rule", "status", "measure"),
+    [
+        ({"residual_ratio": 0.4}, Status.RESIDUAL_RATIO, "residual"),
+        ({"lambda_ratio": 0.2}, Status.LAMBDA_MIN, "lam"),
+        ({"max_active": 5}, Status.MAX_ACTIVE, "active"),
+        ({"max_active": 0}, Status.MAX_ACTIVE, "active"),
+        ({"max_steps": 3}, Status.MAX_STEPS, "steps"),
+    ],
+)
+def test_each_stop_rule_ends_exactly_and_on_the_path(solve, rule, status, measure):
+    x, y = problem(2)
+    result = solve(x, y, **rule)
+    reached = {
+        "residual": np.linalg.norm(y - x @ result.weights) / np.linalg.norm(y),
+        "lam": result.lam / np.abs(x.T @ y).max(),
+        "active": np.count_nonzero(result.weights),
+        "steps": result.steps,
+    }
+    assert result.status == status
+    assert reached[measure] == pytest.approx(*rule.values(), rel=1e-10)
+    assert relative_gap(x, y, result.weights, result.lam) < 1e-12
+
+
+def test_a_feature_freezes_when_its_total_weight_reaches_zero(solve):
+    frozen_in_all = 0
+    for seed in range(20):
+        x, y = (zeros_and_ones if seed % 2 else generic)(np.random.default_rng(seed))
+        base = np.random.default_rng(seed).normal(0, 0.1, x.shape[1]) * (np.arange(x.shape[1]) % 2)
+        weights = solve(x, y, 0.05, base_weights=base).weights
+        frozen = (base != 0) & (base + weights == 0)
+        frozen_in_all += frozen.sum()
+        assert ((base + weights) * base >= 0).all()
+        rest = y - x[:, frozen] @ weights[frozen]
+        assert relative_gap(x[:, ~frozen], rest, weights[~frozen], 0.05) < 1e-10
+    assert frozen_in_all > 20
+
+
+def test_batches_broadcast_and_equal_their_parts(solve):
+    rng = np.random.default_rng(3)
+    x, y, lam = rng.normal(size=(3, 8, 12)), rng.normal(size=(2, 1, 8)), rng.random((2, 3))
+    result = solve(x, y, lam, return_path=True)
+    np.testing.assert_array_equal(result.path_weights[:, :, -1], result.weights)
+    for i, j in np.ndindex(2, 3):
+        alone = solve(x[j], y[i, 0], lam[i, j])
+        np.testing.assert_allclose(result.weights[i, j], alone.weights, atol=1e-12)
+    assert solve(x[:0], y[0, 0]).weights.shape == (0, 12)
+
+
+def test_a_large_lambda_gives_zero(solve):
+    result = solve(*problem(4), 1e6)
+    assert (result.lam, result.steps, result.status) == (1e6, 0, Status.LAMBDA_MIN)
+    assert not result.weights.any()
+
+
+def test_float32_in_and_out(solve):
+    x, y = (part.astype(np.float32) for part in problem(5))
+    weights = solve(x, y, 0.5).weights
+    assert weights.dtype == np.float32
+    assert relative_gap(x.astype(float), y.astype(float), weights, 0.5) < 1e-6
+
+
+def test_a_hopeless_problem_says_so(solve):
+    points = np.linspace(0, 1, 14)
+    x = np.exp(-((points[:, None] - points) ** 2))
+    y = np.random.default_rng(0).normal(size=14)
+    lam = 1e-8 * np.abs(x.T @ y).max()
+    result = solve(x, y, lam)
+    assert relative_gap(x, y, result.weights, lam) > 1e-9
+    assert result.status == Status.INEXACT
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+def test_inputs_stay_as_they_were_and_no_tensor_strays(backend):
+    x, y = map(torch.tensor, problem(6))
+    given = {"penalty": x[0].abs() + 1, "mask": x[1] > -1, "base_weights": x[2] / 10}
+    inputs = [x.requires_grad_(), y, *given.values()]
+    before = [tensor.clone() for tensor in inputs]
+    with no_stray_tensors():
+        result = EGD(backend)(x, y, 0.1, residual_ratio=0.1, return_path=True, **given)
+    assert result.weights.any()
+    assert all(map(torch.equal, inputs, before))
+
+
+def test_threads_change_nothing():
+    x = torch.randn(50, 40, 200, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    one = EGD()(x, x.sum(-1), 1.0).weights
+    torch.set_num_threads(3)
+    try:
+        assert torch.equal(EGD()(x, x.sum(-1), 1.0).weights, one)
+    finally:
+        torch.set_num_threads(1)
+
+
+def test_the_torch_back_end_waits_for_the_device_at_most_once_in_eight_steps():
+    x, y = map(torch.tensor, problem(7, 80, 200))
+    with HostReads() as reads:
+        result = EGD("torch")(x, y)
+    assert 0 < reads.count <= result.steps / 8
+
+
+X, Y = problem(8, 4, 3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "keywords", "message"),
+    [
+        ((np.where(X > 1, np.nan, X), Y), {}, "features hold NaN"),
+        ((np.where(X > 1, np.inf, X), 0 * Y), {"mask": np.zeros(3, bool)}, "features hold NaN"),
+        ((X, np.array([1, 2, np.nan, 4])), {}, r"targets hold NaN .* \[2\]"),
+        ((X * 1e200, Y * 1e200), {}, "Rescale"),
+        ((X, Y[:3]), {}, r"\[4, 3\] and \[3\]"),
+        ((X.astype(int), Y), {}, "float32 or float64"),
+        ((X.tolist(), Y), {}, "must be a tensor"),
+        ((X, Y, -1.0), {}, "lambda_min"),
+        ((X, Y, float("nan")), {}, "lambda_min"),
+        ((X, Y), {"penalty": np.zeros(3)}, "penalty must be finite and positive"),
+        ((X, Y), {"penalty": np.ones(4)}, "each of the 3 features"),
+        ((X, Y), {"base_weights": np.full(3, np.nan)}, "base_weights"),
+        ((X, Y), {"residual_ratio": 2}, "residual_ratio"),
+        ((X, np.ones((2, 4)), np.ones(3)), {}, "do not broadcast"),
+    ],
+)
+def test_bad_input_is_named(solve, arguments, keywords, message):
+    with pytest.raises(InputError, match=message):
+        solve(*arguments, **keywords)

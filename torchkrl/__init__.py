@@ -1,0 +1,28 @@
+"""Kernel reinforcement learning in PyTorch. The names in `__all__` are the public interface."""
+
+from importlib import import_module
+from typing import Any
+
+# Names are imported on first use, so that the command line can answer --help without torch.
+_HOMES = {
+    "api": ["train", "resume", "evaluate", "load"],
+    "errors": ["TorchKRLError", "InputError"],
+    "lasso": ["EGD", "EGDResult", "Status"],
+    "kernels": ["KernelSet", "Gaussians"],
+    "envs": ["Simulator", "Pendulum", "Transitions"],
+    "spaces": ["Space", "Actions"],
+    "policies": ["Policy", "Controller"],
+    "learners": ["Learner", "KernelTD"],
+}
+__all__ = [name for names in _HOMES.values() for name in names]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"torchkrl.{module}"), name)
+    raise AttributeError(f"module 'torchkrl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

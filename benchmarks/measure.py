@@ -1,0 +1,38 @@
+"""Timing and memory, shared by the benchmarks."""
+
+import ctypes
+import re
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+
+def interleaved(jobs: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Median seconds of each job, taken in turns after one round to warm up."""
+    seconds: dict[str, list[float]] = {name: [] for name in jobs}
+    for _ in range(rounds + 1):
+        for name, job in jobs.items():
+            started = time.perf_counter()
+            job()
+            seconds[name].append(time.perf_counter() - started)
+    return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+
+
+def _status_megabytes(field: str) -> float:
+    status = Path("/proc/self/status").read_text()
+    return int(re.search(rf"{field}:\s+(\d+)", status)[1]) / 1024
+
+
+def peak_megabytes() -> float:
+    """The most memory that this process has held (Linux)."""
+    return _status_megabytes("VmHWM")
+
+
+def added_megabytes(job: Callable[[], object]) -> float:
+    """How far a job raises this process's resident memory at its peak (Linux, glibc)."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _status_megabytes("VmRSS")
+    job()
+    return peak_megabytes() - before

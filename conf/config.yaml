@@ -1,0 +1,40 @@
+# docs/configuration.md describes every key.
+defaults:
+  - _self_
+  - env: pendulum
+  - kernel: gauss
+  - learner: kernel_td
+  - override hydra/job_logging: none
+
+seed: 0
+replicas: 1
+device: auto
+
+# With neither budget given, the learner's own applies.
+train:
+  episodes: null
+  transitions: null
+  max_episode_steps: null
+
+eval:
+  episodes: 100
+  every: 25
+
+checkpoint:
+  seconds: 2.0
+
+report:
+  progress: true
+  figures: true
+  tensorboard: false
+
+hydra:
+  # torchkrl writes .hydra/ itself, once it knows that the folder holds no other run.
+  output_subdir: null
+  job:
+    chdir: false
+  run:
+    dir: outputs/${now:%Y-%m-%d_%H-%M-%S_%f}
+  sweep:
+    dir: outputs/${now:%Y-%m-%d_%H-%M-%S_%f}_sweep
+    subdir: ${hydra.job.num}

@@ -1,0 +1,2 @@
+# Swing up a pendulum with three torques.
+_target_: torchkrl.Pendulum

@@ -1,0 +1,8 @@
+# Sparse kernel TD(lambda). Needs a simulator.
+_target_: torchkrl.KernelTD
+gamma: 0.9
+action_levels: 3
+trace_decay: 0.9
+alpha: 0.77
+residual_ratio: 0.3
+lambda_ratio: 0.01

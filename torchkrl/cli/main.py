@@ -1,0 +1,70 @@
+"""The entry point: picks the verb, and shows a mistake as one message."""
+
+import logging
+import os
+import sys
+
+from torchkrl.cli import verbs
+from torchkrl.cli.configs import options
+from torchkrl.errors import TorchKRLError, check_choice
+
+USAGE = """\
+torchkrl: kernel reinforcement learning in PyTorch
+
+Usage:
+  torchkrl [KEY=VALUE ...]        train, into a new folder under outputs/
+  torchkrl -m [KEY=A,B ...]       train a sweep
+  torchkrl --cfg job [KEY=VALUE]  show every key with its value
+  torchkrl VERB ...               `torchkrl VERB --help` says more
+"""
+
+EXAMPLES = """\
+Examples:
+  torchkrl learner=kernel_td kernel=multi_gauss
+  torchkrl -m learner=kernel_td learner.alpha=1,0.77,0.625 seed=0,1
+  torchkrl resume outputs/RUN train.episodes=600"""
+
+
+def help_text() -> str:
+    sections = {
+        "Verbs": verbs.descriptions(),
+        "Learners (learner=NAME)": options("learner"),
+        "Kernels (kernel=NAME)": options("kernel"),
+        "Environments (env=NAME)": options("env"),
+    }
+    listed = [
+        "\n".join([f"{title}:", *(f"  {name:<21}{text}" for name, text in entries.items()), ""])
+        for title, entries in sections.items()
+    ]
+    return "\n".join([USAGE, *listed, EXAMPLES])
+
+
+def dispatch(arguments: list[str]) -> None:
+    first = arguments[0] if arguments else "--"
+    if "=" not in first and not first.startswith(("-", "~")):
+        check_choice("verb", first, verbs.descriptions())
+        verbs.run(arguments)
+    elif "--help" in arguments or "-h" in arguments:
+        print(help_text())
+    else:
+        from torchkrl.cli.train import train_with_hydra
+
+        train_with_hydra(arguments)
+
+
+def main() -> None:
+    # As under `python -m`, the user's own modules in this folder can be named in configs.
+    sys.path.append(os.getcwd())
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("torchkrl: %(message)s"))
+    logger = logging.getLogger("torchkrl")
+    logger.handlers, logger.propagate = [handler], False
+    try:
+        dispatch(sys.argv[1:])
+    except TorchKRLError as error:
+        sys.exit(f"torchkrl: {error}")
+    except OSError as error:
+        sys.exit(f"torchkrl: {error}. Check the path, its permissions and the free space.")
+    except KeyboardInterrupt as stop:
+        print(f"torchkrl: {str(stop) or 'Stopped.'}", file=sys.stderr)
+        sys.exit(128 + getattr(stop, "number", 2))

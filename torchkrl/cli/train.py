@@ -1,0 +1,112 @@
+"""Training through Hydra, with its errors put in the user's terms."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from torchkrl.cli.configs import CONF
+from torchkrl.cli.display import describe_run
+from torchkrl.errors import InputError, TorchKRLError, suggestion
+
+
+class Refusal(BaseException):
+    """Carries an error past Hydra, which would add lines of its own to an Exception."""
+
+
+def job(config: DictConfig) -> None:
+    """Train one run, alone or as part of a sweep."""
+    try:
+        _train(config)
+    except (TorchKRLError, OmegaConfBaseException) as error:
+        explained = error if isinstance(error, TorchKRLError) else InputError(_explain(error))
+        if HydraConfig.get().mode == RunMode.RUN:
+            raise Refusal(explained) from error
+        raise explained from None
+
+
+def _train(config: DictConfig) -> None:
+    from torchkrl.api import start
+    from torchkrl.cli.build import build_run
+
+    folder = Path(HydraConfig.get().runtime.output_dir)
+    try:
+        _refuse_shadowed_configs()
+        run = build_run(config)
+    except Exception:
+        with contextlib.suppress(OSError):
+            folder.rmdir()  # Hydra has made it already; this removes it only if it is empty.
+        raise
+    if folder.is_relative_to(Path.cwd()):
+        folder = folder.relative_to(Path.cwd())
+    print(describe_run(start(run, folder, on_claim=lambda: _record(config, folder))))
+
+
+def _record(config: DictConfig, folder: Path) -> None:
+    from torchkrl.training.folder import write_atomically
+
+    own: Any = HydraConfig.get()
+    files = {"config": config, "hydra": {"hydra": own}, "overrides": own.overrides.task}
+    for name, content in files.items():
+        write_atomically(folder / ".hydra" / f"{name}.yaml", OmegaConf.to_yaml(content).encode())
+
+
+def _refuse_shadowed_configs() -> None:
+    """Hydra would silently prefer the built-in file."""
+    runtime = HydraConfig.get().runtime
+    folders = [Path(s.path) for s in runtime.config_sources if s.provider == "command-line"]
+    for group, choice in runtime.choices.items():
+        name = f"{group}/{choice}.yaml"
+        for folder in folders:
+            if (folder / name).exists() and (CONF / name).exists():
+                raise InputError(f"{folder / name} has the name of a built-in config. Rename it.")
+
+
+def train_with_hydra(arguments: list[str]) -> None:
+    # Without this, Hydra prints errors in its own way and exits.
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    sys.argv[1:] = arguments
+    try:
+        hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")(job)()
+    except Refusal as refusal:
+        raise refusal.args[0] from None
+    except (HydraException, OmegaConfBaseException) as error:
+        raise InputError(_explain(error)) from error
+
+
+def parse_overrides(overrides: list[str]) -> dict[str, Any]:
+    try:
+        parsed = OverridesParser.create().parse_overrides(overrides)
+    except HydraException as error:
+        raise InputError(_explain(error)) from error
+    return {override.key_or_group: override.value() for override in parsed}
+
+
+def _explain(error: Exception) -> str:
+    cause = error.__cause__
+    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
+        group, _, name = error.missing_cfg_file.rpartition("/")
+        return f"Unknown {group} {name!r}. {suggestion(name, error.options)}"
+    if isinstance(error, OverrideParseException):
+        return (
+            f"Cannot read {error.override!r}. Write KEY=VALUE, with lists as 'KEY=[a,b]' and "
+            "text that has special characters as \"KEY='text'\"."
+        )
+    if isinstance(error, MissingMandatoryValue):
+        return f"{error.full_key} has no default. Give it as {error.full_key}=VALUE."
+    if isinstance(cause, OmegaConfBaseException) and isinstance(cause.parent_node, DictConfig):
+        prefix = str(cause.full_key).removesuffix(str(cause.key))
+        keys = [f"{prefix}{key!s}" for key in cause.parent_node if key != "_target_"]
+        if cause.key not in cause.parent_node:
+            hint = suggestion(str(cause.full_key), keys) if keys else "This choice has no keys."
+            return f"Unknown key {cause.full_key!r}. {hint}"
+    return " ".join(str(error).split("\n\nConfig search path")[0].split())

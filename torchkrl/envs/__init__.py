@@ -1,0 +1,8 @@
+"""Where transitions come from."""
+
+from torchkrl.envs.base import Environment, Instances, Task
+from torchkrl.envs.pendulum import Pendulum
+from torchkrl.envs.simulator import Simulator
+from torchkrl.envs.transitions import Transitions
+
+__all__ = ["Environment", "Instances", "Pendulum", "Simulator", "Task", "Transitions"]

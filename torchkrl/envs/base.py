@@ -1,0 +1,83 @@
+"""What training needs from any environment."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from torchkrl.components import Component
+from torchkrl.spaces import Actions, Space
+from torchkrl.streams import Streams
+
+if TYPE_CHECKING:
+    from torchkrl.envs.simulator import Simulator
+
+Act = Callable[[Float[Tensor, "replica point dim"]], Float[Tensor, "replica point action"]]
+Measures = dict[str, Float[Tensor, "replica"]]
+Flags = Bool[Tensor, "replica"]
+
+
+@dataclass(frozen=True)
+class Task:
+    """All that a learner is told. `model` is None for a black box."""
+
+    observations: Space
+    actions: Actions
+    model: "Simulator | None" = None
+
+
+class Step(NamedTuple):
+    """What followed an action. With a `failure`, only the replicas in `taken` moved."""
+
+    observations: Float[Tensor, "replica dim"]
+    rewards: Float[Tensor, "replica"]
+    terminated: Flags
+    truncated: Flags
+    taken: Flags
+    failure: Exception | None = None
+
+
+class Instances(ABC):
+    """One running copy of an environment for each replica."""
+
+    @abstractmethod
+    def reset(self, which: Flags, episodes: Int[Tensor, "replica"]) -> Float[Tensor, "replica dim"]:
+        """Start these replicas' episodes of these numbers, and return all observations."""
+
+    @abstractmethod
+    def step(self, which: Flags, actions: Float[Tensor, "replica action"]) -> Step: ...
+
+    @abstractmethod
+    def state(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def restore(self, state: dict[str, Any], running: Flags) -> Flags:
+        """Return to `state`, and say which of the `running` episodes can go on."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the copies hold."""
+
+
+@dataclass(eq=False)
+class Environment(Component, ABC):
+    """Settings alone: making one starts nothing. `measures` are the keys that `evaluate` gives."""
+
+    measures: ClassVar[tuple[str, ...]] = ("eval_return",)
+
+    @abstractmethod
+    def task(self) -> Task: ...
+
+    def task_from(self, observations: Space, actions: Actions) -> Task:
+        """The task of a stored run, without touching the outside world."""
+        return Task(observations, actions)
+
+    @abstractmethod
+    def open(self, streams: Streams) -> Instances: ...
+
+    @abstractmethod
+    def evaluate(self, act: Act, replicas: int, episodes: int, device: torch.device) -> Measures:
+        """Means over the same fixed episodes for every replica, apart from any training copy."""

@@ -1,0 +1,84 @@
+"""What the training loop asks of a learner."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from torchkrl.buffers import Growing
+from torchkrl.components import Component
+from torchkrl.envs import Task, Transitions
+from torchkrl.errors import InputError
+from torchkrl.policies import Controller, Policy
+from torchkrl.spaces import Space
+from torchkrl.streams import Streams
+
+
+class Chart(NamedTuple):
+    """A finite box to draw a policy over, the centres in it, and its points as observations."""
+
+    space: Space
+    centres: Float[Tensor, "centre dim"]
+    observe: Callable[[Tensor], Tensor] = lambda points: points
+
+
+@dataclass(eq=False, repr=False)
+class Learner(Component, Growing, ABC):
+    """A dataclass of settings and, once started, a module whose buffers are all it has learned.
+
+    `default_budget` applies when a run names neither episodes nor transitions.
+    """
+
+    default_budget: ClassVar[dict[str, int]] = {"episodes": 300}
+
+    def __post_init__(self) -> None:
+        Growing.__init__(self)
+        self.check()
+
+    def check(self) -> None:
+        """Raise `InputError` for a setting that is out of range."""
+
+    def start(self, task: Task, streams: Streams) -> None:
+        self.task, self.streams = task, streams
+        self.replicas, self.device = len(streams), streams.device
+        self.build()
+
+    @abstractmethod
+    def build(self) -> None:
+        """Make the buffers for `task`, `replicas` and `device`, or refuse the task."""
+
+    def warm_up(self) -> None:
+        """Import and compile what `update` needs, so that training time is free of start-up."""
+
+    @property
+    @abstractmethod
+    def steps_per_update(self) -> int: ...
+
+    def act(
+        self, observations: Float[Tensor, "replica dim"], clock: int
+    ) -> Float[Tensor, "replica action"]:
+        """The actions to take while learning. `clock` counts the calls, to draw from `streams`."""
+        return self.controller()(observations[:, None])[:, 0]
+
+    @abstractmethod
+    def update(self, transitions: Transitions) -> None:
+        """Learn from the newest steps. A replica with no valid row stays as it is."""
+
+    @abstractmethod
+    def controller(self, replica: int | None = None) -> Controller:
+        """The greedy controller of all replicas, or of one."""
+
+    @abstractmethod
+    def feature_counts(self) -> Int[Tensor, "replica"]: ...
+
+    def chart(self, replica: int) -> Chart | None:
+        """Where to draw value and policy maps, if anywhere."""
+        return None
+
+    def policy(self, replica: int = 0) -> Policy:
+        if not (isinstance(replica, int) and 0 <= replica < self.replicas):
+            raise InputError(f"replica must be from 0 to {self.replicas - 1}, not {replica!r}.")
+        return Policy(self.controller(replica), self.task, self.device)

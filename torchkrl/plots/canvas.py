@@ -1,0 +1,26 @@
+"""Figures without pyplot, so that no window or global state is involved."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from torchkrl.training.folder import write_atomically
+
+
+def panels(columns: int = 1, rows: int = 1, **options: Any) -> tuple[Figure, list[Any]]:
+    figure = Figure(figsize=(0.8 + 4.6 * columns, 0.3 + 3.5 * rows), layout="constrained")
+    return figure, list(figure.subplots(rows, columns, squeeze=False, **options).flat)
+
+
+def array(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().cpu().numpy()
+
+
+def save(figure: Figure, path: Path) -> None:
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=110)
+    write_atomically(path, image.getvalue())

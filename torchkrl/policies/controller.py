@@ -1,0 +1,21 @@
+"""What every learner produces."""
+
+from abc import ABC, abstractmethod
+
+from jaxtyping import Float
+from torch import Tensor, nn
+
+Observations = Float[Tensor, "replica point dim"]
+Chosen = Float[Tensor, "replica point action"]
+Values = Float[Tensor, "replica point"]
+
+
+class Controller(nn.Module, ABC):
+    """A deterministic policy for each of its replicas, in the environment's own units."""
+
+    @abstractmethod
+    def forward(self, observations: Observations) -> Chosen: ...
+
+    @abstractmethod
+    def value(self, observations: Observations) -> Values:
+        """The learner's own estimate of the discounted return."""

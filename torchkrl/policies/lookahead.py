@@ -1,0 +1,31 @@
+"""The greedy policy of a value function and a model."""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from torchkrl.envs import Simulator
+from torchkrl.kernels import KernelExpansion
+from torchkrl.policies.controller import Chosen, Controller, Observations, Values
+
+
+class Lookahead(Controller):
+    """argmax_u r + gamma V(s'), the first option winning a tie."""
+
+    options: Float[Tensor, "option action"]
+
+    def __init__(
+        self, model: Simulator, values: KernelExpansion, options: Tensor, gamma: float
+    ) -> None:
+        super().__init__()
+        self.model, self.values, self.gamma = model, values, gamma
+        self.register_buffer("options", options)
+
+    def forward(self, observations: Observations) -> Chosen:
+        next_states, rewards, terminated = self.model.step(observations[:, :, None], self.options)
+        future = self.values(next_states.flatten(1, 2)).reshape(rewards.shape)
+        worth = torch.add(rewards, future.masked_fill(terminated, 0.0), alpha=self.gamma)
+        return self.options[worth.argmax(-1)]
+
+    def value(self, observations: Observations) -> Values:
+        return self.values(observations)[..., 0]

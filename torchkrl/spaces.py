@@ -1,0 +1,72 @@
+"""Plain descriptions of what a controller sees and does, in the environment's own units."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+Device = torch.device | str
+
+
+def tensor(values: object, device: Device) -> Tensor:
+    return torch.as_tensor(values, dtype=torch.float64, device=device)
+
+
+def wrap(angle: Tensor) -> Tensor:
+    """The same angle in [-pi, pi]."""
+    return angle.add((angle / math.tau).round(), alpha=-math.tau)
+
+
+@dataclass(frozen=True)
+class Space:
+    """A box of named coordinates. `angles` indexes those that are angles in radians.
+
+    Tensors hold its points flat; `shape` is how the environment itself arranges one.
+    """
+
+    names: Sequence[str]
+    low: Sequence[float]
+    high: Sequence[float]
+    angles: Sequence[int] = ()
+    shape: Sequence[int] | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.names)
+
+    @property
+    def array_shape(self) -> tuple[int, ...]:
+        return (self.size,) if self.shape is None else tuple(self.shape)
+
+    def bounds(self, device: Device) -> tuple[Float[Tensor, "dim"], Float[Tensor, "dim"]]:
+        return tensor(self.low, device), tensor(self.high, device)
+
+    def spread(self, uniform: Float[Tensor, "*batch dim"]) -> Float[Tensor, "*batch dim"]:
+        """Map points of the unit cube to the space, uniform to uniform."""
+        return torch.lerp(*self.bounds(uniform.device), uniform)
+
+
+@dataclass(frozen=True)
+class Actions(Space):
+    """A box of actions or, given `choices`, only those rows. `dtype` is what `predict` returns."""
+
+    choices: Sequence[Sequence[float]] | None = None
+    dtype: str = "float64"
+
+    def options(self, levels: int, device: Device) -> Float[Tensor, "option action"]:
+        """The choices, or else a grid with `levels` on each axis and the mildest action first."""
+        if self.choices is not None:
+            return tensor(self.choices, device)
+        steps = [step / (levels - 1) for step in range(levels)]
+        grid = itertools.product(steps, repeat=self.size)
+        ordered = sorted(grid, key=lambda point: sum(abs(step - 0.5) for step in point))
+        return self.spread(tensor(ordered, device))
+
+    def spread(self, uniform: Float[Tensor, "*batch dim"]) -> Float[Tensor, "*batch dim"]:
+        if self.choices is None:
+            return super().spread(uniform)
+        return tensor(self.choices, uniform.device)[(uniform[..., 0] * len(self.choices)).long()]

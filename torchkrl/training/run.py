@@ -1,0 +1,147 @@
+"""Everything that a run is, in memory: what a checkpoint stores and a summary reports."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from torchkrl.components import plain, rebuild
+from torchkrl.envs import Environment, Task
+from torchkrl.envs.base import Measures
+from torchkrl.errors import InputError
+from torchkrl.learners import Learner
+from torchkrl.policies import Policy
+from torchkrl.spaces import Actions, Space
+from torchkrl.streams import Streams
+from torchkrl.training import checkpoint
+from torchkrl.training.metrics import COUNTS, Metrics, cell
+from torchkrl.training.settings import CHANGEABLE, KEYS, Settings
+from torchkrl.training.sources import Rollouts, Source
+
+
+class Run:
+    """Making one checks that its parts fit together, and takes no step."""
+
+    def __init__(
+        self, learner: Learner, env: Environment, settings: Settings, task: Task | None = None
+    ) -> None:
+        if settings.episodes is None and settings.transitions is None:
+            settings = dataclasses.replace(settings, **learner.default_budget)  # type: ignore[arg-type]
+        self.env, self.settings = env, settings
+        self.device = settings.torch_device()
+        self.specs = {"learner": learner.spec(), "env": env.spec()}
+        # A copy, so that the caller can train the same learner again.
+        self.learner: Learner = dataclasses.replace(learner)
+        streams = Streams.seeded(settings.seed, settings.replicas, self.device)
+        self.learner.start(task or env.task(), streams)
+        self.source: Source = Rollouts(env, self.learner, settings)
+        self.metrics = Metrics([*COUNTS, "train_return", *env.measures, "train_seconds"])
+        self.updates = 0
+        self.train_seconds = 0.0
+        # Episodes and summed returns at the last scheduled report.
+        self.reported = torch.stack([self.source.episodes.double(), self.source.return_sums])
+        self.folder: Path | None = None
+
+    def policy(self, replica: int = 0) -> Policy:
+        return self.learner.policy(replica)
+
+    @torch.no_grad()
+    def evaluate(self, episodes: int) -> Measures:
+        controller = self.learner.controller()
+        return self.env.evaluate(controller, self.learner.replicas, episodes, self.device)
+
+    def report_is_due(self) -> bool:
+        """Every `eval.every` updates, and before that at powers of two, where curves are steep."""
+        every, updates = self.settings.eval_every, self.updates
+        return updates % every == 0 or (updates < every and updates.bit_count() == 1)
+
+    def report(self) -> None:
+        """Evaluate, and add the result to the metrics."""
+        source, episodes = self.source, self.settings.eval_episodes
+        totals = torch.stack([source.episodes.double(), source.return_sums])
+        finished, returns = totals - self.reported
+        self.metrics.add(
+            {
+                "update": torch.full_like(returns, self.updates),
+                "replica": torch.arange(len(returns), device=self.device),
+                "episodes": source.episodes,
+                "transitions": source.transitions,
+                "features": self.learner.feature_counts(),
+                "train_return": returns / finished,
+                "train_seconds": torch.full_like(returns, self.train_seconds),
+                **(self.evaluate(episodes) if episodes else {}),
+            }
+        )
+        if self.report_is_due():
+            self.reported = totals
+
+    def has_reported(self) -> bool:
+        return (
+            bool(self.metrics.reports) and self.metrics.last()["update"][0].item() == self.updates
+        )
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        last = self.metrics.last()
+        per_replica = ["episodes", "transitions", "features", *self.env.measures]
+        return {
+            "learner": self.learner.name,
+            "env": self.env.name,
+            "seed": int(self.settings.seed),
+            **{name: [cell(name, value) for value in last[name].tolist()] for name in per_replica},
+            "train_seconds": self.train_seconds,
+        }
+
+    def state(self) -> dict[str, Any]:
+        task = self.learner.task
+        described = {
+            "settings": self.settings,
+            "observations": task.observations,
+            "actions": task.actions,
+        }
+        state = {
+            **self.specs,
+            **{key: plain(vars(value), key) for key, value in described.items()},
+            "learner_state": dict(self.learner.state_dict()),
+            "source_state": dict(self.source.state_dict()),
+            "metrics": self.metrics.state(),
+            "updates": self.updates,
+            "train_seconds": self.train_seconds,
+            "reported": self.reported,
+        }
+        return tree_map_only(torch.Tensor, torch.Tensor.cpu, state)
+
+    @classmethod
+    def open(cls, run: str | Path, **changes: Any) -> "Run":
+        """The run that a folder or checkpoint holds, with `changes` to its settings."""
+        for name in changes:
+            if name not in CHANGEABLE:
+                raise InputError(
+                    f"{KEYS.get(name, name)} cannot be changed in a stored run. "
+                    f"These can: {', '.join(KEYS[name] for name in CHANGEABLE)}."
+                )
+        if "episodes" in changes:
+            changes.setdefault("transitions", None)
+        state = checkpoint.read(run)
+        try:
+            return cls._from_state(state, changes)
+        except (KeyError, TypeError, RuntimeError) as error:
+            raise InputError(
+                f"The checkpoint in {run} does not fit this code ({error!r}). If it uses your own "
+                "learner, kernel or environment, go back to the version that wrote it."
+            ) from error
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any], changes: dict[str, Any]) -> "Run":
+        env: Environment = rebuild(state["env"])
+        task = env.task_from(Space(**state["observations"]), Actions(**state["actions"]))
+        run = cls(rebuild(state["learner"]), env, Settings(**state["settings"] | changes), task)
+        run.metrics = Metrics.from_state(state.pop("metrics"))
+        state = tree_map_only(torch.Tensor, lambda tensor: tensor.to(run.device), state)
+        run.learner.load_state_dict(state["learner_state"])
+        run.source.load_state_dict(state["source_state"])
+        run.updates, run.train_seconds = state["updates"], state["train_seconds"]
+        run.reported = state["reported"]
+        return run

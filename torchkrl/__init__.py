@@ -9,10 +9,10 @@ _HOMES = {
     "errors": ["TorchKRLError", "InputError"],
     "lasso": ["EGD", "EGDResult", "Status"],
     "kernels": ["KernelSet", "Gaussians"],
-    "envs": ["Simulator", "Pendulum", "Transitions"],
+    "envs": ["Simulator", "Pendulum", "ParkOnHill", "Gym", "Transitions"],
     "spaces": ["Space", "Actions"],
     "policies": ["Policy", "Controller"],
-    "learners": ["Learner", "KernelTD"],
+    "learners": ["Learner", "KernelTD", "KernelQ", "GPPolicyIteration", "GPOnline"],
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 

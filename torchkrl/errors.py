@@ -14,6 +14,10 @@ class InputError(TorchKRLError, ValueError):
     """A setting, tensor or file that cannot be used."""
 
 
+class EnvironmentFailure(TorchKRLError):
+    """The user's environment raised, or returned something that cannot be learned from."""
+
+
 def check_number(name: str, value: object, interval: str) -> None:
     """Require a real number in an interval written as in maths, such as "[0, 1)"."""
     low, high = (float(end) for end in interval[1:-1].split(","))

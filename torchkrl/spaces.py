@@ -3,11 +3,12 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
+
+from torchkrl.records import record
 
 Device = torch.device | str
 
@@ -21,10 +22,19 @@ def wrap(angle: Tensor) -> Tensor:
     return angle.add((angle / math.tau).round(), alpha=-math.tau)
 
 
-@dataclass(frozen=True)
+def wrap_axes(points: Float[Tensor, "*batch dim"], angles: Sequence[int]) -> Tensor:
+    """Points, or differences between points, with these coordinates in [-pi, pi]."""
+    if not angles:
+        return points
+    parts = enumerate(points.unbind(-1))
+    return torch.stack([wrap(part) if dim in angles else part for dim, part in parts], -1)
+
+
+@record
 class Space:
     """A box of named coordinates. `angles` indexes those that are angles in radians.
 
+    `pairs` indexes coordinates that are the cosine and sine of one angle.
     Tensors hold its points flat; `shape` is how the environment itself arranges one.
     """
 
@@ -33,6 +43,7 @@ class Space:
     high: Sequence[float]
     angles: Sequence[int] = ()
     shape: Sequence[int] | None = None
+    pairs: Sequence[Sequence[int]] = ()
 
     @property
     def size(self) -> int:
@@ -45,12 +56,15 @@ class Space:
     def bounds(self, device: Device) -> tuple[Float[Tensor, "dim"], Float[Tensor, "dim"]]:
         return tensor(self.low, device), tensor(self.high, device)
 
+    def clamped(self, points: Float[Tensor, "*batch dim"]) -> Float[Tensor, "*batch dim"]:
+        return wrap_axes(points, self.angles).clamp(*self.bounds(points.device))
+
     def spread(self, uniform: Float[Tensor, "*batch dim"]) -> Float[Tensor, "*batch dim"]:
         """Map points of the unit cube to the space, uniform to uniform."""
         return torch.lerp(*self.bounds(uniform.device), uniform)
 
 
-@dataclass(frozen=True)
+@record
 class Actions(Space):
     """A box of actions or, given `choices`, only those rows. `dtype` is what `predict` returns."""
 

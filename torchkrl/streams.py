@@ -15,6 +15,7 @@ from torch import Tensor
 
 Counter = int | np.ndarray
 Keys = UInt64[np.ndarray, "..."]
+Draws = Float[Tensor, "replica ..."]
 
 
 def _derive(keys: Keys, counter: Counter) -> Keys:
@@ -45,11 +46,12 @@ class Streams:
     def bits(self, purpose: str, counter: Counter) -> Keys:
         return _derive(_derive(self.keys, zlib.crc32(purpose.encode())), counter)
 
-    def uniform(self, purpose: str, counter: Counter, *shape: int) -> Float[Tensor, "replica ..."]:
-        """Uniform in the open interval (0, 1). More rows leave the earlier rows as they were."""
-        bits = _derive(self.bits(purpose, counter)[:, None], np.arange(math.prod(shape)))
+    def uniform(self, purpose: str, counter: Counter, *shape: int, skip: int = 0) -> Draws:
+        """Uniform in the open interval (0, 1): the rows from `skip` on of an endless table."""
+        positions = np.arange(math.prod(shape)) + skip * math.prod(shape[1:])
+        bits = _derive(self.bits(purpose, counter)[:, None], positions)
         numbers = ((bits >> 12) + 0.5) / 2.0**52
         return torch.as_tensor(numbers.reshape(len(self), *shape), device=self.device)
 
-    def normal(self, purpose: str, counter: Counter, *shape: int) -> Float[Tensor, "replica ..."]:
-        return torch.special.ndtri(self.uniform(purpose, counter, *shape))
+    def normal(self, purpose: str, counter: Counter, *shape: int, skip: int = 0) -> Draws:
+        return torch.special.ndtri(self.uniform(purpose, counter, *shape, skip=skip))

@@ -1,8 +1,19 @@
 """Where transitions come from."""
 
 from torchkrl.envs.base import Environment, Instances, Task
+from torchkrl.envs.gym import Gym
+from torchkrl.envs.hill import ParkOnHill
 from torchkrl.envs.pendulum import Pendulum
 from torchkrl.envs.simulator import Simulator
 from torchkrl.envs.transitions import Transitions
 
-__all__ = ["Environment", "Instances", "Pendulum", "Simulator", "Task", "Transitions"]
+__all__ = [
+    "Environment",
+    "Gym",
+    "Instances",
+    "ParkOnHill",
+    "Pendulum",
+    "Simulator",
+    "Task",
+    "Transitions",
+]

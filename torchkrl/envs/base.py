@@ -10,6 +10,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from torchkrl.components import Component
+from torchkrl.envs.rewards import StateReward
+from torchkrl.envs.transitions import Transitions
 from torchkrl.spaces import Actions, Space
 from torchkrl.streams import Streams
 
@@ -23,11 +25,12 @@ Flags = Bool[Tensor, "replica"]
 
 @dataclass(frozen=True)
 class Task:
-    """All that a learner is told. `model` is None for a black box."""
+    """All that a learner is told. A black box has no `model`, and no known `reward`."""
 
     observations: Space
     actions: Actions
     model: "Simulator | None" = None
+    reward: StateReward | None = None
 
 
 class Step(NamedTuple):
@@ -74,6 +77,10 @@ class Environment(Component, ABC):
     def task_from(self, observations: Space, actions: Actions) -> Task:
         """The task of a stored run, without touching the outside world."""
         return Task(observations, actions)
+
+    def held_out(self, device: torch.device) -> Transitions | None:
+        """Transitions that no learner sees, to test a model on, without a replica axis."""
+        return None
 
     @abstractmethod
     def open(self, streams: Streams) -> Instances: ...

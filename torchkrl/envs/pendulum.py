@@ -10,7 +10,8 @@ from torch import Tensor
 
 from torchkrl.envs.base import Act, Measures
 from torchkrl.envs.integrate import runge_kutta
-from torchkrl.envs.simulator import EVALUATION_SEED, Controls, Rewards, Simulator, States
+from torchkrl.envs.rewards import CosineReward
+from torchkrl.envs.simulator import EVALUATION_SEED, Controls, Simulator, States
 from torchkrl.spaces import Actions, Space, tensor, wrap
 
 GRAVITY, FRICTION, MAX_SPEED, STEP_SECONDS = 9.81, 0.01, 10.0, 0.1
@@ -28,6 +29,7 @@ class Pendulum(Simulator):
     observations = Space(("angle", "speed"), (-math.pi, -MAX_SPEED), (math.pi, MAX_SPEED), (0,))
     actions = Actions(("torque",), (-5.0,), (5.0,), choices=((0.0,), (-5.0,), (5.0,)))
     symmetric = True
+    state_reward = CosineReward(0)
 
     def move(self, states: States, actions: Controls) -> States:
         torque = actions[..., 0]
@@ -37,9 +39,6 @@ class Pendulum(Simulator):
 
         angle, speed = runge_kutta(acceleration, states[..., 0], states[..., 1], STEP_SECONDS, 2)
         return torch.stack([wrap(angle), speed.clamp(-MAX_SPEED, MAX_SPEED)], -1)
-
-    def reward(self, states: States, actions: Controls, next_states: States) -> Rewards:
-        return next_states[..., 0].cos()
 
     def evaluation_starts(
         self, episodes: int, device: torch.device

@@ -1,15 +1,18 @@
 """Environments written as batched torch functions, which also serve as a learner's model."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from torchkrl.envs.base import Act, Environment, Flags, Instances, Measures, Step, Task
+from torchkrl.envs.rewards import StateReward
+from torchkrl.envs.transitions import Transitions
+from torchkrl.errors import InputError
 from torchkrl.spaces import Actions, Space, tensor
 from torchkrl.streams import Streams
 
@@ -21,6 +24,15 @@ Rewards = Float[Tensor, "*batch"]
 CPU_CHUNK = 1000
 GPU_CHUNK = 200_000
 EVALUATION_SEED = 12345
+HELD_OUT, HELD_OUT_SEED = 1000, 2**63  # Past the seeds that a run accepts.
+
+
+class Rollout(NamedTuple):
+    """After each step."""
+
+    states: Float[Tensor, "step replica episode dim"]
+    rewards: Float[Tensor, "step replica episode"]
+    alive: Bool[Tensor, "step replica episode"]
 
 
 @dataclass(eq=False)
@@ -32,6 +44,8 @@ class Simulator(Environment):
         horizon: steps in an episode.
         discount: applied to the return that evaluation reports.
         symmetric: whether the optimal value is the same at s and -s.
+        fenced: whether leaving the box ends the episode, with no reward.
+        state_reward: the reward as a closed form in the next state, in place of `reward`.
     """
 
     observations: ClassVar[Space]
@@ -39,16 +53,24 @@ class Simulator(Environment):
     horizon: ClassVar[int] = 40
     discount: ClassVar[float] = 1.0
     symmetric: ClassVar[bool] = False
+    fenced: ClassVar[bool] = False
+    state_reward: ClassVar[StateReward | None] = None
 
     @abstractmethod
     def move(self, states: States, actions: Controls) -> States:
         """The next states, without noise."""
 
-    @abstractmethod
-    def reward(self, states: States, actions: Controls, next_states: States) -> Rewards: ...
+    def reward(self, states: States, actions: Controls, next_states: States) -> Rewards:
+        if self.state_reward is None:
+            raise InputError(f"{self.name} needs a `reward` method or a `state_reward`.")
+        rewards = self.state_reward(next_states)
+        return rewards.masked_fill(self.terminal(next_states), 0.0) if self.fenced else rewards
 
     def terminal(self, states: States) -> Bool[Tensor, "*batch"]:
-        return torch.zeros_like(states[..., 0], dtype=torch.bool)
+        if not self.fenced:
+            return torch.zeros_like(states[..., 0], dtype=torch.bool)
+        low, high = self.observations.bounds(states.device)
+        return ((states < low) | (states > high)).any(-1)
 
     @property
     def process_noise(self) -> Sequence[float] | None:
@@ -70,13 +92,29 @@ class Simulator(Environment):
             next_states = next_states + normal * tensor(self.process_noise, states.device)
         return next_states, self.reward(states, actions, next_states), self.terminal(next_states)
 
-    def noise(self, streams: Streams, counter: Any, *shape: int) -> Tensor | None:
+    def draw_noise(
+        self, streams: Streams, counter: int, *shape: int, skip: int = 0
+    ) -> Tensor | None:
         if self.process_noise is None:
             return None
-        return streams.normal("process", counter, *shape, self.observations.size)
+        return streams.normal("process", counter, *shape, self.observations.size, skip=skip)
+
+    def sample(self, streams: Streams, count: int, first: int = 0) -> Transitions:
+        """Single steps from uniform states and actions: `count` of an endless list, from `first`."""
+        states, actions = (
+            space.spread(streams.uniform(purpose, 0, count, space.size, skip=first))
+            for purpose, space in (("state", self.observations), ("action", self.actions))
+        )
+        normal = self.draw_noise(streams, 0, count, skip=first)
+        next_states, rewards, terminated = self.step(states, actions, normal)
+        always = torch.ones_like(terminated)
+        return Transitions(states, actions, rewards, next_states, terminated, always, always)
+
+    def held_out(self, device: torch.device) -> Transitions:
+        return self.sample(Streams.seeded(HELD_OUT_SEED, 1, device), HELD_OUT).replica(0)
 
     def task(self) -> Task:
-        return Task(self.observations, self.actions, self)
+        return Task(self.observations, self.actions, self, self.state_reward)
 
     def task_from(self, observations: Space, actions: Actions) -> Task:
         return self.task()
@@ -84,27 +122,27 @@ class Simulator(Environment):
     def open(self, streams: Streams) -> Instances:
         return SimulatorInstances(self, streams)
 
-    def rollout(
-        self, act: Act, starts: Float[Tensor, "replica episode dim"]
-    ) -> Iterator[tuple[States, Rewards, Bool[Tensor, "replica episode"]]]:
-        """For each step: the new states, the rewards, and which episodes go on."""
-        replicas, episodes, _ = starts.shape
-        streams = Streams.seeded(EVALUATION_SEED, episodes, starts.device)
-        chunk = max((CPU_CHUNK if starts.is_cpu else GPU_CHUNK) // replicas, 1)
-        states, alive = starts, torch.ones_like(starts[..., 0], dtype=torch.bool)
+    def rollout(self, act: Act, replicas: int, episodes: int, device: torch.device) -> Rollout:
+        """The evaluation episodes. An episode that has ended keeps its state and earns nothing."""
+        states = self.evaluation_starts(episodes, device).expand(replicas, -1, -1)
+        streams = Streams.seeded(EVALUATION_SEED, states.shape[1], device)
+        chunk = max((CPU_CHUNK if states.is_cpu else GPU_CHUNK) // replicas, 1)
+        alive, steps = torch.ones_like(states[..., 0], dtype=torch.bool), []
         for time in range(self.horizon):
             actions = torch.cat([act(part) for part in states.split(chunk, 1)], 1)
-            moved, rewards, terminated = self.step(states, actions, self.noise(streams, time))
+            moved, rewards, terminated = self.step(states, actions, self.draw_noise(streams, time))
             states = torch.where(alive[..., None], moved, states)
             rewards, alive = rewards * alive, alive & ~terminated
-            yield states, rewards, alive
+            steps.append((states, rewards, alive))
+        return Rollout(*map(torch.stack, zip(*steps, strict=True)))
+
+    def mean_return(self, rewards: Float[Tensor, "step replica episode"]) -> Tensor:
+        times = torch.arange(len(rewards), dtype=rewards.dtype, device=rewards.device)
+        return self.discount**times @ rewards.mean(-1)
 
     def evaluate(self, act: Act, replicas: int, episodes: int, device: torch.device) -> Measures:
-        starts = self.evaluation_starts(episodes, device).expand(replicas, -1, -1)
-        returns = starts.new_zeros(replicas)
-        for time, (_, rewards, _) in enumerate(self.rollout(act, starts)):
-            returns += self.discount**time * rewards.mean(1)
-        return {"eval_return": returns}
+        rewards = self.rollout(act, replicas, episodes, device).rewards
+        return {"eval_return": self.mean_return(rewards)}
 
 
 class SimulatorInstances(Instances):
@@ -124,7 +162,7 @@ class SimulatorInstances(Instances):
         return self.states
 
     def step(self, which: Flags, actions: Float[Tensor, "replica action"]) -> Step:
-        normal = self.simulator.noise(self.streams, self.clock)
+        normal = self.simulator.draw_noise(self.streams, self.clock)
         moved, rewards, terminated = self.simulator.step(self.states, actions, normal)
         self.states = torch.where(which[:, None], moved, self.states)
         self.ages = self.ages + which

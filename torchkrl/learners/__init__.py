@@ -1,6 +1,9 @@
 """The learning methods. A learner owns no environment, logger or file."""
 
 from torchkrl.learners.base import Learner
+from torchkrl.learners.gp_online import GPOnline
+from torchkrl.learners.gp_policy_iteration import GPPolicyIteration
+from torchkrl.learners.kernel_q import KernelQ
 from torchkrl.learners.kernel_td import KernelTD
 
-__all__ = ["KernelTD", "Learner"]
+__all__ = ["GPOnline", "GPPolicyIteration", "KernelQ", "KernelTD", "Learner"]

@@ -1,5 +1,6 @@
 """What the training loop asks of a learner."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,10 +30,16 @@ class Chart(NamedTuple):
 class Learner(Component, Growing, ABC):
     """A dataclass of settings and, once started, a module whose buffers are all it has learned.
 
-    `default_budget` applies when a run names neither episodes nor transitions.
+    Attributes:
+        default_budget: applies when a run names neither episodes nor transitions.
+        most_transitions: a larger budget is refused.
+        offline: whether it learns from any batch of transitions. It is then given uniform
+            samples of a simulator, and can use a log.
     """
 
     default_budget: ClassVar[dict[str, int]] = {"episodes": 300}
+    most_transitions: ClassVar[float] = math.inf
+    offline: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         Growing.__init__(self)
@@ -73,6 +80,19 @@ class Learner(Component, Growing, ABC):
 
     @abstractmethod
     def feature_counts(self) -> Int[Tensor, "replica"]: ...
+
+    def warnings(self) -> list[str]:
+        """What the user must know before trusting the policy."""
+        return []
+
+    def random_actions(self, clock: int) -> Float[Tensor, "replica action"]:
+        actions = self.task.actions
+        return actions.spread(self.streams.uniform("action", clock, actions.size))
+
+    def sometimes_random(self, actions: Tensor, chance: float, clock: int) -> Tensor:
+        """Epsilon-greedy exploration."""
+        swap = self.streams.uniform("explore", clock, 1) < chance
+        return self.random_actions(clock).where(swap, actions)
 
     def chart(self, replica: int) -> Chart | None:
         """Where to draw value and policy maps, if anywhere."""

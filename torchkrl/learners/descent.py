@@ -33,7 +33,7 @@ def grow(
     offered_penalty: Float[Tensor, "replica offered"],
     columns: Callable[[Features], Columns],
     targets: Float[Tensor, "replica row"],
-    alpha: float,
+    alpha: float | Float[Tensor, "replica feature"],
     **stop_rules: Any,
 ) -> None:
     """Add a sparse fit of `targets`, by the features in use and the offered ones.
@@ -44,7 +44,7 @@ def grow(
     features = expansion.features.join(offered)
     base = torch.cat([expansion.weights, torch.zeros_like(offered_penalty)], 1)
     mask = torch.cat([expansion.mask, offered_penalty < torch.inf], 1)
-    penalty = torch.cat([torch.full_like(expansion.weights, alpha), offered_penalty], 1)
+    penalty = torch.cat([alpha * torch.ones_like(expansion.weights), offered_penalty], 1)
     result = EGD()(
         columns(features),
         targets,

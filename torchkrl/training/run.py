@@ -18,7 +18,7 @@ from torchkrl.streams import Streams
 from torchkrl.training import checkpoint
 from torchkrl.training.metrics import COUNTS, Metrics, cell
 from torchkrl.training.settings import CHANGEABLE, KEYS, Settings
-from torchkrl.training.sources import Rollouts, Source
+from torchkrl.training.sources import Rollouts, Samples, Source
 
 
 class Run:
@@ -36,7 +36,8 @@ class Run:
         self.learner: Learner = dataclasses.replace(learner)
         streams = Streams.seeded(settings.seed, settings.replicas, self.device)
         self.learner.start(task or env.task(), streams)
-        self.source: Source = Rollouts(env, self.learner, settings)
+        kind = Samples if learner.offline and self.learner.task.model else Rollouts
+        self.source: Source = kind(env, self.learner, settings)
         self.metrics = Metrics([*COUNTS, "train_return", *env.measures, "train_seconds"])
         self.updates = 0
         self.train_seconds = 0.0
@@ -69,7 +70,9 @@ class Run:
                 "episodes": source.episodes,
                 "transitions": source.transitions,
                 "features": self.learner.feature_counts(),
-                "train_return": returns / finished,
+                "train_return": returns / finished
+                if isinstance(source, Rollouts)
+                else returns * torch.nan,
                 "train_seconds": torch.full_like(returns, self.train_seconds),
                 **(self.evaluate(episodes) if episodes else {}),
             }

@@ -95,7 +95,8 @@ class Rollouts(Source):
             active = self.within_budget()
             if not active.any():
                 break
-            self._step(instances, learner, active)
+            with torch.inference_mode():  # A third less overhead on each small operation.
+                self._step(instances, learner, active)
         gathered, self.pending = Transitions.join(self.pending), []
         return gathered
 
@@ -141,3 +142,19 @@ class Rollouts(Source):
             self._stored_instances = self._instances.state()
             self._instances.close()
             self._instances = None
+
+
+class Samples(Source):
+    """Single steps of a simulator from uniform states. An episode counts as a horizon of them."""
+
+    def gather(self, learner: Learner, interrupted: Callable[[], bool]) -> Transitions:
+        model = self.task.model
+        assert model is not None
+        _, limit, unit = self.spent()
+        used = int(self.transitions[0])
+        count = min(
+            learner.steps_per_update, limit * (model.horizon if unit == "episode" else 1) - used
+        )
+        self.transitions += count
+        self.episodes = self.transitions // model.horizon
+        return model.sample(self.streams, count, first=used)

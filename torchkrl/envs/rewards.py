@@ -1,0 +1,64 @@
+"""Rewards of the next state whose expectation under a Gaussian has a closed form."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from torchkrl.records import record
+from torchkrl.spaces import tensor, wrap_axes
+
+States = Float[Tensor, "*batch dim"]
+Rewards = Float[Tensor, "*batch"]
+
+
+class StateReward(ABC):
+    @abstractmethod
+    def expected(self, mean: States, variance: States) -> Rewards:
+        """E r(s') for s' ~ N(mean, diag(variance))."""
+
+    def __call__(self, states: States) -> Rewards:
+        return self.expected(states, torch.zeros_like(states))
+
+
+@record
+class GaussianReward(StateReward):
+    """r(s) = exp(-sum ((s - goal) / width)^2 / 2)"""
+
+    goal: Sequence[float]
+    width: Sequence[float]
+    angles: Sequence[int] = ()
+
+    def expected(self, mean: States, variance: States) -> Rewards:
+        width = tensor(self.width, mean.device)
+        error = wrap_axes(mean - tensor(self.goal, mean.device), self.angles) / width
+        widening = 1 + variance / width.square()
+        return ((error.square() / widening + widening.log()).sum(-1) / -2).exp()
+
+
+@record
+class QuadraticReward(StateReward):
+    """r(s) = -sum ((s - goal) / width)^2. An angle's spread is taken not to reach the far side."""
+
+    goal: Sequence[float]
+    width: Sequence[float]
+    angles: Sequence[int] = ()
+
+    def expected(self, mean: States, variance: States) -> Rewards:
+        error = wrap_axes(mean - tensor(self.goal, mean.device), self.angles)
+        return -((error.square() + variance) / tensor(self.width, mean.device).square()).sum(-1)
+
+
+@record
+class CosineReward(StateReward):
+    """r(s) = cos(s[angle])"""
+
+    angle: int
+
+    def expected(self, mean: States, variance: States) -> Rewards:
+        return self(mean) * (variance[..., self.angle] / -2).exp()
+
+    def __call__(self, states: States) -> Rewards:
+        return states[..., self.angle].cos()

@@ -1,0 +1,115 @@
+"""Hyperparameters by the marginal likelihood of GPyTorch's exact GPs."""
+
+import math
+
+import gpytorch
+import torch
+from gpytorch.constraints import Positive
+from gpytorch.kernels import LinearKernel, RBFKernel, ScaleKernel
+from jaxtyping import Float
+from linear_operator import to_linear_operator
+from torch import Tensor, nn
+
+from torchkrl.gp.minimise import minimise
+from torchkrl.gp.regression import Hyperparameters, Inputs, Outputs, trend_terms
+from torchkrl.spaces import tensor
+
+# For lengths, signal, trend and noise in standardised units. Shorter lengths let a fit to noisy
+# closed-loop data call everything noise.
+LOW, HIGH = (0.4, 1e-6, 1e-8, None), (100.0, 20.0, 20.0, 2.0)
+# A weak log-normal prior settles what few points leave open.
+PRIOR_MEDIAN, PRIOR_LOG_SD = (3.0, 0.1, 0.03, 1e-3), (1.5, 4.0, 4.0, 6.0)
+# One start believes in a curved function, and one in a trend with noise.
+STARTS = ((1.5, 1.0, 0.03, 1e-3), (4.0, 0.01, 0.3, 0.03))
+ROUNDS, WARM_ROUNDS = 40, 12
+
+
+class ExactModel(gpytorch.models.ExactGP):
+    """A batch of GPs with the kernel of `Hyperparameters`, its raw parameters their logarithms."""
+
+    def __init__(self, inputs: Inputs, targets: Float[Tensor, "batch point"], degree: int) -> None:
+        def positive() -> Positive:
+            return Positive(transform=torch.exp, inv_transform=torch.log)
+
+        batch, self.degree = targets.shape[:1], degree
+        likelihood = gpytorch.likelihoods.GaussianLikelihood(
+            noise_constraint=positive(), batch_shape=batch
+        )
+        super().__init__(inputs, targets, likelihood)
+        dims = inputs.shape[1]
+        local = RBFKernel(dims, batch_shape=batch, lengthscale_constraint=positive())
+        self.local = ScaleKernel(local, batch_shape=batch, outputscale_constraint=positive())
+        self.trend = LinearKernel(1 + degree * dims, None, positive(), batch_shape=batch)
+
+    def forward(self, inputs: Inputs) -> gpytorch.distributions.MultivariateNormal:
+        terms = trend_terms(inputs, self.degree)
+        covariance = self.local(inputs).to_dense() + self.trend(terms).to_dense()
+        mean = covariance.new_zeros(covariance.shape[:-1])
+        return gpytorch.distributions.MultivariateNormal(mean, to_linear_operator(covariance))
+
+
+class Evidence(nn.Module):
+    """The log marginal likelihood of each GP in a batch."""
+
+    RAW = (
+        "model.local.base_kernel.raw_lengthscale",
+        "model.local.raw_outputscale",
+        "model.trend.raw_variance",
+        "model.likelihood.noise_covar.raw_noise",
+    )
+
+    def __init__(self, inputs: Inputs, targets: Tensor, degree: int) -> None:
+        super().__init__()
+        # GPyTorch makes its parameters on the default device.
+        with inputs.device:
+            self.model = ExactModel(inputs, targets, degree).double()
+
+    def forward(self) -> Float[Tensor, "batch"]:
+        model = self.model
+        marginal = model.likelihood(model(*model.train_inputs))
+        # Above 800 points GPyTorch would silently turn to approximate solves.
+        with gpytorch.settings.fast_computations(False, False, False):
+            return marginal.log_prob(model.train_targets)
+
+    def at(self, logs: tuple[Tensor, ...]) -> Float[Tensor, "batch"]:
+        raw = {
+            name: part.reshape(self.get_parameter(name).shape)
+            for name, part in zip(self.RAW, logs, strict=True)
+        }
+        return torch.func.functional_call(self, raw, ())
+
+
+def fit_hyperparameters(
+    inputs: Inputs,
+    targets: Outputs,
+    degree: int,
+    least_noise: float,
+    warm: Hyperparameters | None,
+    restart: bool,
+) -> Hyperparameters:
+    """The best of the fits from `warm` and, with `restart`, from fixed starts."""
+    dims, outputs = inputs.shape[1], targets.shape[1]
+    sizes = [dims, 1, 1 + degree * dims, 1]
+
+    def per_parameter(values: tuple[float | None, ...]) -> Tensor:
+        filled = [least_noise if value is None else value for value in values]
+        repeated = [value for value, size in zip(filled, sizes, strict=True) for _ in range(size)]
+        return tensor(repeated, inputs.device)
+
+    starts = [per_parameter(start).expand(outputs, -1) for start in STARTS] if restart else []
+    if warm is not None:
+        starts.append(torch.column_stack([warm.lengths, warm.signal, warm.trend, warm.noise]))
+    evidence = Evidence(inputs, targets.T.repeat(len(starts), 1), degree)
+    centre, deviation = per_parameter(PRIOR_MEDIAN).log(), per_parameter(PRIOR_LOG_SD)
+
+    def loss(logs: Tensor) -> Tensor:
+        return ((logs - centre) / deviation).square().sum(1) / 2 - evidence.at(logs.split(sizes, 1))
+
+    bounds = per_parameter(LOW).log(), per_parameter(HIGH).log()
+    logs, losses = minimise(
+        loss, torch.cat(starts).log(), *bounds, ROUNDS if restart else WARM_ROUNDS
+    )
+    best = losses.nan_to_num(math.inf).view(-1, outputs).argmin(0)
+    chosen = logs.view(len(starts), outputs, -1).take_along_dim(best[None, :, None], 0)[0]
+    lengths, signal, trend, noise = (part.clone() for part in chosen.exp().split(sizes, 1))
+    return Hyperparameters(lengths, signal[:, 0], trend, noise[:, 0])

@@ -1,0 +1,129 @@
+"""Fitting a `World` to transitions."""
+
+import torch
+from torch import Tensor
+
+from torchkrl.envs import Task, Transitions
+from torchkrl.envs.rewards import StateReward
+from torchkrl.gp.coordinates import Coordinates, recognise_pairs
+from torchkrl.gp.regression import GaussianProcess, Hyperparameters, Inputs, Outputs
+from torchkrl.gp.subsets import informative_rows, spread_out
+from torchkrl.gp.termination import Fence, Pits, learn_endings
+from torchkrl.gp.world import LearnedReward, World
+from torchkrl.spaces import wrap_axes
+
+# Hyperparameters are fitted on this many rows at most; more change them little.
+FIT_ROWS = 250
+# With fewer rows than this, a warm start alone can stay in a poor optimum.
+RESTART_ROWS = 60
+# Shares of the targets' variance. A reward's kinks and jumps need more slack than dynamics do.
+DYNAMICS_NOISE, REWARD_NOISE = 1e-6, 1e-3
+# How far a learned reward may go past the best and the worst seen, in their difference.
+REWARD_HEADROOM, REWARD_LEGROOM = 0.2, 5.0
+
+
+def fit_gp(
+    inputs: Inputs,
+    targets: Outputs,
+    input_scale: Tensor,
+    *,
+    degree: int = 1,
+    least_noise: float = DYNAMICS_NOISE,
+    most_rows: int = 5000,
+    previous: GaussianProcess | None = None,
+) -> GaussianProcess:
+    """Standardise, keep at most `most_rows`, and fit from `previous` or from scratch."""
+    from torchkrl.gp.fitting import fit_hyperparameters  # Policies load without GPyTorch.
+
+    input_mean, target_mean = inputs.mean(0), targets.mean(0)
+    target_scale = targets.std(0, correction=0)
+    varies = target_scale > 1e-12 * target_mean.abs()
+    target_scale = target_scale * varies
+    inputs = (inputs - input_mean) / input_scale
+    targets = torch.where(varies, (targets - target_mean) / target_scale, 0.0)
+    kept = informative_rows(inputs, most_rows if varies.any() else 2)
+    inputs, targets = inputs[kept], targets[kept]
+
+    warm = None
+    if previous is not None and previous.inputs.shape[1:] == inputs.shape[1:]:
+        old = previous.prior
+        lengths = old.lengths * previous.input_scale / input_scale
+        warm = Hyperparameters(lengths, old.signal, old.trend, old.noise)
+    rows = informative_rows(inputs, FIT_ROWS)
+    restart = warm is None or len(rows) <= RESTART_ROWS
+    prior = fit_hyperparameters(inputs[rows], targets[rows], degree, least_noise, warm, restart)
+    return GaussianProcess(
+        inputs, targets, input_mean, input_scale, target_mean, target_scale, prior
+    )
+
+
+def learn_reward(
+    coordinates: Coordinates,
+    inputs: Inputs,
+    rewards: Tensor,
+    most_rows: int,
+    previous: GaussianProcess | None = None,
+) -> LearnedReward:
+    """The trend is quadratic, as most costs in control are."""
+    gp = fit_gp(
+        inputs,
+        rewards[:, None],
+        coordinates.input_scale(inputs),
+        degree=2,
+        least_noise=REWARD_NOISE,
+        most_rows=most_rows,
+        previous=previous,
+    )
+    worst, best = float(rewards.min()), float(rewards.max())
+    spread = best - worst
+    return LearnedReward(gp, worst - REWARD_LEGROOM * spread, best + REWARD_HEADROOM * spread)
+
+
+def learn_world(
+    task: Task,
+    data: Transitions,
+    reward: StateReward | LearnedReward | None,
+    most_rows: int,
+    previous: World | None = None,
+) -> World:
+    """Learn the dynamics, and whichever of the reward and the endings is not known."""
+    sample = data.next_states[spread_out(len(data.states), 5000, data.states.device)]
+    pairs = recognise_pairs(task.observations, sample)
+    coordinates = Coordinates(task.observations, task.actions, pairs)
+    if previous is not None and [list(pair) for pair in previous.coordinates.pairs] != pairs:
+        previous = None
+    space = coordinates.space
+    states, next_states = coordinates.states(data.states), coordinates.states(data.next_states)
+    inputs = coordinates.inputs(states, data.actions)
+    changes = wrap_axes(next_states - states, space.angles)
+
+    # A terminal step and a step into a limit may each break the smooth law of the others.
+    low, high = space.bounds(states.device)
+    ordinary = ~data.terminated
+    smooth = ~((next_states == low) | (next_states == high)).any(1)
+    endings: list[Fence | Pits]
+    if task.model is not None and task.model.fenced:
+        endings = [*Fence.around(space.low, space.high, 0.0, states)]
+    else:
+        endings = learn_endings(next_states, data.terminated, data.rewards, space)
+        smooth &= ordinary
+    smooth, ordinary = _unless_rare(smooth), _unless_rare(ordinary)
+
+    dynamics = fit_gp(
+        inputs[smooth],
+        changes[smooth],
+        coordinates.input_scale(inputs),
+        most_rows=most_rows,
+        previous=previous.dynamics if previous else None,
+    )
+    if reward is None:
+        old = (
+            previous.reward.gp if previous and isinstance(previous.reward, LearnedReward) else None
+        )
+        reward = learn_reward(coordinates, inputs[ordinary], data.rewards[ordinary], most_rows, old)
+    return World(coordinates, dynamics, reward, endings)
+
+
+def _unless_rare(rows: Tensor) -> Tensor:
+    """These rows, or all rows if the exceptions are the rule."""
+    return rows | (rows.sum() < len(rows) / 2)

@@ -1,0 +1,91 @@
+"""Choosing, from the data, where to plan and where to put the support points."""
+
+import math
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from torchkrl.gp.subsets import farthest_points, spread_out
+from torchkrl.gp.support import Support
+from torchkrl.gp.termination import Fence
+from torchkrl.gp.world import States, World
+from torchkrl.spaces import Space, wrap_axes
+from torchkrl.streams import Streams
+
+# Past the states seen, on each side, as a share of their range.
+MARGIN = 0.3
+# Imagined rollouts that show scattered support points where the system can go.
+ROLLOUTS, ROLLOUT_STEPS = 300, 20
+# The spread added to their starts, in standard deviations of the states seen.
+START_SPREAD = 0.5
+# Kernel length over the distance between scattered neighbours.
+SCATTERED_LENGTH = 0.7
+
+
+def planning_box(world: World, seen: States) -> Space:
+    """The range of `seen` with a margin, within the declared bounds and the learned fences."""
+    space = world.coordinates.space
+    least, most = seen.aminmax(dim=0)
+    span = most - least
+    span = torch.where(span > 1e-9 * most.abs(), span, most.abs().clamp(min=1.0))
+    low = [max(pair) for pair in zip(space.low, (least - MARGIN * span).tolist(), strict=True)]
+    high = [min(pair) for pair in zip(space.high, (most + MARGIN * span).tolist(), strict=True)]
+    for fence in (ending for ending in world.endings if isinstance(ending, Fence)):
+        for dim, sign, limit in zip(
+            fence.dims, fence.signs.tolist(), fence.limits.tolist(), strict=True
+        ):
+            if sign > 0:
+                high[dim] = min(high[dim], limit)
+            else:
+                low[dim] = max(low[dim], -limit)
+    for dim in range(space.size):
+        if dim in space.angles:
+            low[dim], high[dim] = -math.pi, math.pi
+        elif low[dim] >= high[dim]:  # Constant, or outside its declared bounds.
+            low[dim], high[dim] = float(least[dim] - span[dim]), float(most[dim] + span[dim])
+    return Space(space.names, low, high, space.angles)
+
+
+def open_sides(box: Space, world: World) -> tuple[list[float], list[float]]:
+    """The box's bounds where the system can pass them and go on, and infinity elsewhere."""
+    space = world.coordinates.space
+    closed = {(dim, bounds[dim]) for bounds in (space.low, space.high) for dim in range(box.size)}
+    for fence in (ending for ending in world.endings if isinstance(ending, Fence)):
+        closed |= set(zip(fence.dims, (fence.signs * fence.limits).tolist(), strict=True))
+    low, high = (
+        [far if (dim, bound) in closed else bound for dim, bound in enumerate(bounds)]
+        for bounds, far in ((box.low, -math.inf), (box.high, math.inf))
+    )
+    return low, high
+
+
+def imagined_states(world: World, box: Space, seen: States, streams: Streams) -> States:
+    """Rollouts of the model's mean from near the states seen, under random held actions."""
+    actions, device = world.coordinates.actions, seen.device
+    starts = seen[(streams.uniform("start", 0, ROLLOUTS)[0] * len(seen)).long()]
+    jitter = streams.normal("spread", 0, ROLLOUTS, box.size)[0] * seen.std(0, correction=0)
+    states, visited = box.clamped(starts + START_SPREAD * jitter), []
+    starts, (low, high) = states, box.bounds(device)
+    for step in range(ROLLOUT_STEPS):
+        chosen = actions.spread(streams.uniform("imagine", step // 2, ROLLOUTS, actions.size)[0])
+        change = world.dynamics.mean(world.coordinates.inputs(states, chosen))
+        moved = wrap_axes(states + change, box.angles)
+        visited.append(box.clamped(moved))
+        left = ((moved < low) | (moved > high)).any(1, keepdim=True)
+        states = torch.where(left, starts.roll(step + 1, 0), moved)
+    return torch.cat([seen[spread_out(len(seen), 2000, device)], starts, *visited])
+
+
+def scattered_support(world: World, box: Space, cloud: States, count: int) -> Support:
+    """Points of the cloud that cover it evenly, each coordinate measured in its own spread."""
+    cloud = box.clamped(cloud)
+    low, high = box.bounds(cloud.device)
+    scale = cloud.std(0, correction=0).maximum((high - low) / 20)
+    lines = [dim for dim in range(box.size) if dim not in box.angles]
+    embedded: Float[Tensor, "point embedded"] = world.coordinates.embedded(cloud)
+    embedded = (embedded - embedded.mean(0)) / scale[lines + 2 * list(box.angles)]
+    chosen, gap = farthest_points(embedded, count)
+    # If the cloud has no more points than are wanted, no gap is left to measure.
+    least_gap = 2 / count ** (1 / min(box.size, 2))
+    return Support(box, [cloud[chosen]], SCATTERED_LENGTH * gap.clamp(min=least_gap) * scale)

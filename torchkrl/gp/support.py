@@ -1,0 +1,110 @@
+"""Support points of the value GP, and the expected kernel between them and Gaussian states.
+
+A support is a product of blocks, each with points on some of the coordinates. A grid has a block
+for each coordinate, which makes every matrix separable; scattered points are one block.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from torchkrl.records import record
+from torchkrl.spaces import Space, wrap
+
+States = Float[Tensor, "query dim"]
+# A matrix [query, support] as one factor [query, block point] per block.
+Factors = list[Tensor]
+
+
+def dense(factors: Factors) -> Float[Tensor, "query support"]:
+    return functools.reduce(lambda a, b: (a[:, :, None] * b[:, None]).flatten(1), factors)
+
+
+def contract(factors: Factors, coefficients: Float[Tensor, "support"]) -> Float[Tensor, "query"]:
+    """dense(factors) @ coefficients, without that matrix."""
+    first, *others = factors
+    total = first @ coefficients.reshape(first.shape[1], -1)
+    for factor in others:
+        total = (total.unflatten(1, (factor.shape[1], -1)) * factor[..., None]).sum(1)
+    return total[:, 0]
+
+
+def kronecker_times(matrices: Sequence[Tensor], vector: Float[Tensor, "support"]) -> Tensor:
+    for matrix in matrices:
+        vector = (matrix @ vector.reshape(matrix.shape[1], -1)).T
+    return vector.flatten()
+
+
+@record
+class Support:
+    """`blocks` cover the coordinates of `box` in order. `spacing` is that between neighbours."""
+
+    box: Space
+    blocks: Sequence[Float[Tensor, "block_point block_dim"]]
+    spacing: Float[Tensor, "dim"]
+
+    @classmethod
+    def grid(cls, box: Space, per_axis: int, device: torch.device) -> "Support":
+        axes = []
+        for dim, (low, high) in enumerate(zip(box.low, box.high, strict=True)):
+            closed = dim in box.angles
+            axis = torch.linspace(low, high, per_axis + closed, dtype=torch.float64, device=device)
+            axes.append(axis[:per_axis, None].clone())
+        return cls(box, axes, torch.cat([axis[1] - axis[0] for axis in axes]))
+
+    @property
+    def is_grid(self) -> bool:
+        return len(self.blocks) == self.box.size
+
+    def __len__(self) -> int:
+        return math.prod(len(block) for block in self.blocks)
+
+    @functools.cached_property
+    def points(self) -> Float[Tensor, "support dim"]:
+        def product(left: Tensor, right: Tensor) -> Tensor:
+            pairs = [left.repeat_interleave(len(right), 0), right.repeat(len(left), 1)]
+            return torch.cat(pairs, 1)
+
+        return functools.reduce(product, self.blocks)
+
+    def _block_dims(self) -> list[slice]:
+        ends = [sum(b.shape[1] for b in self.blocks[:i]) for i in range(len(self.blocks) + 1)]
+        return [slice(ends[i], ends[i + 1]) for i in range(len(self.blocks))]
+
+    def expected_kernel(self, mean: States, variance: States, lengths: Tensor) -> Factors:
+        """W_ij = |L^-1 S_i + I|^(-1/2) exp(-(s_j - mu_i)' (L + S_i)^-1 (s_j - mu_i) / 2)"""
+        return [
+            self._block_kernel(block, dims, mean[:, dims], variance[:, dims], lengths[dims])
+            for block, dims in zip(self.blocks, self._block_dims(), strict=True)
+        ]
+
+    def grams(self, lengths: Tensor) -> list[Tensor]:
+        """The Kronecker factors of K, the kernel matrix of the support points."""
+        return [
+            self._block_kernel(block, dims, block, torch.zeros_like(block), lengths[dims])
+            for block, dims in zip(self.blocks, self._block_dims(), strict=True)
+        ]
+
+    def _block_kernel(
+        self, block: Tensor, dims: slice, mean: Tensor, variance: Tensor, lengths: Tensor
+    ) -> Tensor:
+        precision = 1 / (lengths.square() + variance)
+        angles = [dim - dims.start for dim in self.box.angles if dims.start <= dim < dims.stop]
+        straight = block.new_tensor([dim not in angles for dim in range(block.shape[1])])
+        # Centring keeps the expanded square accurate for states far from the origin.
+        middle = block.mean(0)
+        points, offset, weight = block - middle, mean - middle, precision * straight
+        constant = (lengths.square() * precision).log() - weight * offset * offset
+        left = torch.cat([weight / -2, weight * offset, constant.sum(1, keepdim=True) / 2], 1)
+        right = torch.cat([points * points, points, torch.ones_like(points[:, :1])], 1)
+        kernel = (left @ right.T).clamp(min=-100.0).exp()
+        for dim in angles:
+            near = wrap(mean[:, dim, None] - block[:, dim]).abs()
+            rate = precision[:, dim, None] / -2
+            images = (rate * gap.square() for gap in (near, math.tau - near))
+            kernel = kernel * sum(image.clamp(min=-100.0).exp() for image in images)
+        return kernel

@@ -1,0 +1,113 @@
+"""Where episodes end, and with what reward."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from torchkrl.gp.subsets import spread_out
+from torchkrl.records import record
+from torchkrl.spaces import Space, wrap_axes
+
+States = Float[Tensor, "point dim"]
+Numbers = Float[Tensor, "point"]
+
+# The radius of a pit, in standard deviations of the states.
+PIT_WIDTH = 0.2
+MOST_PIT_STATES = 1000
+
+
+@record
+class Fence:
+    """An episode ends past any side, where sign * s[dim] > limit, and then earns `rewards`."""
+
+    dims: list[int]
+    signs: Float[Tensor, "side"]
+    limits: Float[Tensor, "side"]
+    rewards: Float[Tensor, "side"]
+
+    @classmethod
+    def of(cls, sides: list[tuple[int, float, float, float]], like: Tensor) -> "Fence":
+        signs, limits, rewards = like.new_tensor([side[1:] for side in sides]).T.clone()
+        return cls([side[0] for side in sides], signs, limits, rewards)
+
+    @classmethod
+    def around(
+        cls, low: Sequence[float], high: Sequence[float], reward: float, like: Tensor
+    ) -> list["Fence"]:
+        """A fence on the finite sides of a box, if it has any."""
+        sides = [
+            (dim, sign, sign * bound, reward)
+            for sign, bounds in ((-1.0, low), (1.0, high))
+            for dim, bound in enumerate(bounds)
+            if math.isfinite(bound)
+        ]
+        return [cls.of(sides, like)] if sides else []
+
+    def __call__(self, mean: States, variance: States) -> tuple[Numbers, Numbers]:
+        """The chance of going on, and the reward given that the episode ends."""
+        position, spread = (
+            torch.stack([x[:, dim] for dim in self.dims], 1) for x in (mean, variance)
+        )
+        margin = (self.limits - self.signs * position) / (2 * spread + 1e-30).sqrt()
+        crossing = torch.erfc(margin) / 2
+        ending = crossing @ self.rewards / (crossing.sum(1) + 1e-30)
+        return (1 - crossing).prod(1), ending
+
+
+@record
+class Pits:
+    """Endings that no side explains, as a kernel vote among the nearby states that were seen."""
+
+    states: States
+    ended: Numbers
+    rewards: Numbers
+    width: Float[Tensor, "dim"]
+    angles: list[int]
+
+    def __call__(self, mean: States, variance: States) -> tuple[Numbers, Numbers]:
+        offsets = wrap_axes(mean[:, None] - self.states, self.angles)
+        votes = ((offsets / self.width).square().sum(-1) / -2).clamp(min=-100.0).exp()
+        for_ending = votes @ self.ended
+        chance = for_ending / (votes.sum(1) + math.exp(-2))
+        return 1 - chance, votes @ self.rewards / (for_ending + 1e-30)
+
+
+def learn_endings(
+    states: States, ended: Bool[Tensor, "point"], rewards: Numbers, space: Space
+) -> list[Fence | Pits]:
+    """Add the side that best parts terminal from safe states, until none helps."""
+    deviation = states.std(0, correction=0).clamp(min=1e-12)
+    sides = []
+    while ended.any():
+        cuts = [
+            (*_best_cut(sign * states[:, dim], ended, deviation[dim]), dim, sign)
+            for dim in range(space.size)
+            for sign in (-1.0, 1.0)
+        ]
+        gain, _, limit, dim, sign = max(cuts)
+        if gain < 1:
+            break
+        beyond = sign * states[:, dim] > limit
+        sides.append((dim, sign, limit, float(rewards[beyond & ended].mean())))
+        states, ended, rewards = states[~beyond], ended[~beyond], rewards[~beyond]
+    endings: list[Fence | Pits] = [Fence.of(sides, states)] if sides else []
+    if ended.any():
+        kept = spread_out(len(states), MOST_PIT_STATES, states.device)
+        votes = ended[kept].double()
+        width = PIT_WIDTH * deviation
+        endings.append(Pits(states[kept], votes, votes * rewards[kept], width, list(space.angles)))
+    return endings
+
+
+def _best_cut(position: Numbers, ended: Tensor, deviation: Tensor) -> tuple[int, float, float]:
+    """Terminal less safe states beyond the best limit, the gap that it lies in, and the limit."""
+    position, order = position.sort(descending=True, stable=True)
+    gaps = position[:-1] - position[1:]
+    if not len(gaps):
+        return 0, 0.0, 0.0
+    gains = (2 * ended[order].long() - 1).cumsum(0)[:-1] * (gaps > 0)
+    best = int(gains.argmax())
+    return int(gains[best]), float(gaps[best] / deviation), float(position[best] - gaps[best] / 2)

@@ -1,0 +1,42 @@
+"""GP policy iteration on one batch of transitions: Rasmussen and Kuss (2003)."""
+
+import sys
+from dataclasses import dataclass
+from typing import ClassVar
+
+from jaxtyping import Float
+from torch import Tensor
+
+from torchkrl.envs import Transitions
+from torchkrl.learners.gp import GPLearner
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class GPPolicyIteration(GPLearner):
+    """Fit the world to uniform samples of a simulator, random actions or a log, and plan once."""
+
+    name = "gp_policy_iteration"
+    default_budget: ClassVar[dict[str, int]] = {"transitions": 50}
+    offline = True
+
+    support_points: int = 441
+    planning_actions: int = 41
+    acting_actions: int = 201
+
+    @property
+    def refinements(self) -> int:
+        return 1
+
+    @property
+    def steps_per_update(self) -> int:
+        return sys.maxsize
+
+    def act(
+        self, observations: Float[Tensor, "replica dim"], clock: int
+    ) -> Float[Tensor, "replica action"]:
+        return self.random_actions(clock)
+
+    def learn(self, replica: int, data: Transitions) -> None:
+        planner, outlook = self.planner(replica, self.fit(data), data)
+        plan = planner.plan(self.value_step, self.iterations)
+        self.agents[replica] = self.agent(planner, outlook, plan)

@@ -15,6 +15,13 @@ train:
   episodes: null
   transitions: null
   max_episode_steps: null
+  target_return: null
+  start_log: null
+
+# Greedy episodes that judge train.target_return and checkpoint.keep_best, out of the budget.
+trial:
+  every: 10
+  episodes: 2
 
 eval:
   episodes: 100
@@ -22,11 +29,13 @@ eval:
 
 checkpoint:
   seconds: 2.0
+  keep_best: false
 
 report:
   progress: true
   figures: true
   tensorboard: false
+  log: false
 
 hydra:
   # torchkrl writes .hydra/ itself, once it knows that the folder holds no other run.

@@ -9,10 +9,19 @@ _HOMES = {
     "errors": ["TorchKRLError", "InputError"],
     "lasso": ["EGD", "EGDResult", "Status"],
     "kernels": ["KernelSet", "Gaussians"],
-    "envs": ["Simulator", "Pendulum", "ParkOnHill", "Gym", "Transitions"],
+    "envs": ["Simulator", "Pendulum", "ParkOnHill", "Gym", "Log", "Transitions"],
     "spaces": ["Space", "Actions"],
     "policies": ["Policy", "Controller"],
-    "learners": ["Learner", "KernelTD", "KernelQ", "GPPolicyIteration", "GPOnline"],
+    "learners": [
+        "Learner",
+        "KernelTD",
+        "ResidualTD",
+        "SparseLSTD",
+        "GridTD",
+        "KernelQ",
+        "GPPolicyIteration",
+        "GPOnline",
+    ],
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 

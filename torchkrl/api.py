@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from torchkrl.envs import Environment
+from torchkrl.envs import Environment, Gym
 from torchkrl.errors import InputError, check_choice, check_count
 from torchkrl.learners import Learner
 from torchkrl.policies import Policy
@@ -16,26 +16,33 @@ from torchkrl.training.run import Run
 from torchkrl.training.settings import KEYS, MAX_EVAL_EPISODES, Settings
 
 
-def train(
-    learner: Learner, env: Environment, *, out: str | Path | None = None, **settings: Any
-) -> Run:
+def train(learner: Learner, env: Any, *, out: str | Path | None = None, **settings: Any) -> Run:
     """Train a copy of `learner`, and return the run, with its `policy()` and `summary`.
 
-    `out` is a new run folder; without it nothing is written. docs/configuration.md lists the
+    `env` is one of torchkrl's environments, or a Gymnasium id, environment or function that makes
+    one. `out` is a new run folder; without it nothing is written. docs/configuration.md lists the
     settings, such as `episodes`, `transitions`, `seed` and `replicas`.
     """
     return start(prepare(learner, env, settings), None if out is None else Path(out))
 
 
-def prepare(learner: Learner, env: Environment, settings: dict[str, Any]) -> Run:
+def _environment(env: Any) -> Environment:
+    if isinstance(env, Environment):
+        return env
+    if isinstance(env, type) and issubclass(env, Environment):
+        raise InputError(f"Give an environment, not its class: {env.__name__}().")
+    return Gym(env) if isinstance(env, str) else Gym(source=env)
+
+
+def prepare(learner: Learner, env: Any, settings: dict[str, Any]) -> Run:
+    """A new run, with all its input checked."""
     for name in settings:
         check_choice("setting", name, KEYS)
-    if not isinstance(learner, Learner) or not isinstance(env, Environment):
-        raise InputError(
-            "train needs a learner and then an environment, as in "
-            f"train(KernelTD(), Pendulum()), not {learner!r} and {env!r}."
-        )
-    return Run(learner, env, Settings(**settings))
+    if not isinstance(learner, Learner):
+        raise InputError(f"train needs a learner first, such as KernelTD(), not {learner!r}.")
+    run = Run(learner, _environment(env), Settings(**settings))
+    run.source.prepare(run.learner)
+    return run
 
 
 def start(run: Run, folder: Path | None, on_claim: Callable[[], None] = lambda: None) -> Run:
@@ -44,21 +51,23 @@ def start(run: Run, folder: Path | None, on_claim: Callable[[], None] = lambda: 
         return _fit(run, folder)
 
 
-def resume(run: str | Path, **changes: Any) -> Run:
+def resume(run: str | Path, *, env: Any = None, **changes: Any) -> Run:
     """Continue a run in its folder, or with a larger `episodes` or `transitions` extend it.
 
-    Any checkpoint but a folder's last continues in a new folder, named as the file.
+    `env` is needed where the run trained on a Python object. Any checkpoint but a folder's last
+    continues in a new folder beside it.
     """
     path = checkpoint.locate(run)
     if not path.absolute().match(LAST):
-        return start(_reopen(path, changes), path.with_name(f"{path.stem}-resumed"))
+        return start(_reopen(path, env, changes), path.with_name(f"{path.stem}-resumed"))
     folder = Path(run) if Path(run).is_dir() else path.absolute().parents[1]
     with claimed(folder, new=False):
-        return _fit(_reopen(path, changes), folder)
+        return _fit(_reopen(path, env, changes), folder)
 
 
-def _reopen(path: Path, changes: dict[str, Any]) -> Run:
-    run = Run.open(path, **changes)
+def _reopen(path: Path, env: Any, changes: dict[str, Any]) -> Run:
+    run = Run.open(path, env and _environment(env), **changes)
+    run.source.prepare(run.learner)
     used, limit, unit = run.source.spent()
     if used.max() > limit:
         raise InputError(
@@ -81,13 +90,20 @@ def _fit(run: Run, folder: Path | None) -> Run:
     return run
 
 
-def evaluate(run: str | Path, episodes: int | None = None) -> dict[str, list[float | None]]:
-    """Each replica's mean return, and the environment's other measures. Changes no file."""
+def evaluate(
+    run: str | Path, episodes: int | None = None, env: Any = None
+) -> dict[str, list[float | None]]:
+    """Each replica's mean return and other measures, on the run's environment or on `env`."""
     if episodes is not None:
         check_count("episodes", episodes, most=MAX_EVAL_EPISODES)
     opened = Run.open(run, device="auto")
     episodes = episodes or opened.settings.eval_episodes or Settings.eval_episodes
-    measures = opened.evaluate(episodes)
+    measures = opened.evaluate(episodes, env and _environment(env))
+    if not measures:
+        raise InputError(
+            "This run learned from a log, so there is nothing to evaluate on. Name an "
+            "environment, as in: torchkrl evaluate RUN env=gym env.id=Pendulum-v1"
+        )
     return {name: [cell(name, x) for x in values.tolist()] for name, values in measures.items()}
 
 

@@ -30,6 +30,21 @@ def wrap_axes(points: Float[Tensor, "*batch dim"], angles: Sequence[int]) -> Ten
     return torch.stack([wrap(part) if dim in angles else part for dim, part in parts], -1)
 
 
+def embed_angles(points: Float[Tensor, "*batch dim"], angles: Sequence[int]) -> Tensor:
+    """The straight coordinates, then the cosines and then the sines of the angles."""
+    if not angles:
+        return points
+    parts = points.unbind(-1)
+    lines = [part for dim, part in enumerate(parts) if dim not in angles]
+    circle = [function(parts[dim]) for function in (torch.cos, torch.sin) for dim in angles]
+    return torch.stack([*lines, *circle], -1)
+
+
+def embedded_dims(size: int, angles: Sequence[int]) -> list[int]:
+    """The coordinate that each output of `embed_angles` comes from."""
+    return [*(dim for dim in range(size) if dim not in angles), *angles, *angles]
+
+
 @record
 class Space:
     """A box of named coordinates. `angles` indexes those that are angles in radians.

@@ -18,7 +18,7 @@ def build_run(config: DictConfig) -> Run:
     tree: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     learner, kernel, env = (tree.pop(group, None) for group in GROUPS)
     if kernel is not None and isinstance(learner, dict):
-        learner["kernel"] = _component("kernel", kernel)
+        learner["kernel"] = component("kernel", kernel)
     names = {key: name for name, key in KEYS.items()}
     settings = {}
     for section, content in tree.items():
@@ -27,10 +27,10 @@ def build_run(config: DictConfig) -> Run:
             key = f"{section}.{name}" if nested else section
             check_choice("key", key, names)
             settings[names[key]] = value
-    return prepare(_component("learner", learner), _component("env", env), settings)
+    return prepare(component("learner", learner), component("env", env), settings)
 
 
-def _component(group: str, node: Any) -> Any:
+def component(group: str, node: Any) -> Any:
     if not isinstance(node, dict) or "_target_" not in node:
         raise InputError(f"The {group} config needs a _target_. Choose one with {group}=NAME.")
     target = node.pop("_target_")

@@ -1,7 +1,7 @@
 """Results as text for the terminal."""
 
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torchkrl.training.run import Run
@@ -19,11 +19,43 @@ def describe_measures(measures: dict[str, list[float | None]]) -> str:
     return "\n".join(lines)
 
 
+def describe_model(summary: dict[str, Any]) -> list[str]:
+    if "model_rmse" not in summary:
+        return []
+    columns = {
+        "1-step RMSE": "model_rmse",
+        "no change": "baseline_rmse",
+        "95% cover": "model_coverage",
+    }
+    if "multi_step_horizon" in summary:
+        columns[f"{summary['multi_step_horizon']}-step RMSE"] = "multi_step_rmse"
+        columns["no change "] = "multi_step_baseline_rmse"
+    width = max(13, *map(len, summary["model_rmse"]))
+    lines = [
+        f"The model uses {summary['model_rows'][0]:,} of {summary['transitions'][0]:,} transitions.",
+        f"{'held out':<{width}}" + "".join(f"{title.strip():>14}" for title in columns),
+    ]
+    for name in summary["model_rmse"]:
+        lines.append(
+            f"{name:<{width}}" + "".join(f"{summary[key][name]:14.3g}" for key in columns.values())
+        )
+    if "model_predicted_return" in summary:
+        lines.append(
+            f"Predicted by the model, not measured: a discounted return of "
+            f"{summary['model_predicted_return']:.4g} over 100 steps from logged states."
+        )
+    return lines
+
+
 def describe_run(run: "Run") -> str:
     summary = run.summary
     shown = {name: summary[name] for name in (*run.env.measures, "features", "transitions")}
-    return (
-        f"{describe_measures(shown)}\n"
-        f"Trained {summary['learner']} on {summary['env']} in {summary['train_seconds']:.1f} s. "
-        f"Run folder: {run.folder}"
+    trained = (
+        f"Trained {summary['learner']} on {summary['env']} in {summary['train_seconds']:.1f} s."
     )
+    lines = [
+        *describe_model(summary),
+        describe_measures(shown),
+        f"{trained} Run folder: {run.folder}",
+    ]
+    return "\n".join(lines)

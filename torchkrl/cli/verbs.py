@@ -68,7 +68,14 @@ def resume(run: str, overrides: list[str]) -> None:
     print(describe_run(torchkrl.resume(run, **{names[key]: changes[key] for key in changes})))
 
 
-@verb(RUN, option("--episodes", type=int, metavar="N", help="episodes for each replica"))
-def evaluate(run: str, episodes: int | None) -> None:
-    """Measure a run's policy."""
-    print(describe_measures(torchkrl.evaluate(run, episodes)))
+@verb(
+    RUN,
+    option("overrides", nargs="*", metavar="KEY=VALUE", help="such as env=gym env.id=Pendulum-v1"),
+    option("--episodes", type=int, metavar="N", help="episodes for each replica"),
+)
+def evaluate(run: str, overrides: list[str], episodes: int | None) -> None:
+    """Measure a run's policy, on its own environment or another."""
+    from torchkrl.cli.train import compose_environment
+
+    env = compose_environment(overrides) if overrides else None
+    print(describe_measures(torchkrl.evaluate(run, episodes, env)))

@@ -3,6 +3,7 @@
 from torchkrl.envs.base import Environment, Instances, Task
 from torchkrl.envs.gym import Gym
 from torchkrl.envs.hill import ParkOnHill
+from torchkrl.envs.log import Log
 from torchkrl.envs.pendulum import Pendulum
 from torchkrl.envs.simulator import Simulator
 from torchkrl.envs.transitions import Transitions
@@ -11,6 +12,7 @@ __all__ = [
     "Environment",
     "Gym",
     "Instances",
+    "Log",
     "ParkOnHill",
     "Pendulum",
     "Simulator",

@@ -31,6 +31,15 @@ class Task:
     actions: Actions
     model: "Simulator | None" = None
     reward: StateReward | None = None
+    logged: bool = False
+    reward_function: Callable[..., Any] | None = None
+
+
+class HeldOut(NamedTuple):
+    """Transitions to test a model on. If the learner has seen them, `rest` is to fit another on."""
+
+    test: Transitions
+    rest: Transitions | None = None
 
 
 class Step(NamedTuple):
@@ -78,9 +87,12 @@ class Environment(Component, ABC):
         """The task of a stored run, without touching the outside world."""
         return Task(observations, actions)
 
-    def held_out(self, device: torch.device) -> Transitions | None:
-        """Transitions that no learner sees, to test a model on, without a replica axis."""
+    def held_out(self, device: torch.device) -> HeldOut | None:
         return None
+
+    def default_budget(self) -> dict[str, int]:
+        """A budget that takes the place of the learner's default."""
+        return {}
 
     @abstractmethod
     def open(self, streams: Streams) -> Instances: ...

@@ -17,7 +17,7 @@ UNBOUNDED = 1e30
 
 
 def observation_space(space: spaces.Space, declared: Sequence[Any]) -> Space:
-    """`declared` holds the index of each raw angle, and a [cosine, sine] of indices for each pair."""
+    """`declared` holds the index of each raw angle, and [cosine, sine] indices for each pair."""
     if not isinstance(space, spaces.Box):
         raise InputError(
             f"The observations are a {type(space).__name__} space, and torchkrl needs a Box of a "

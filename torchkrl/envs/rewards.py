@@ -1,12 +1,15 @@
 """Rewards of the next state whose expectation under a Gaussian has a closed form."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from torchkrl.errors import InputError
 from torchkrl.records import record
 from torchkrl.spaces import tensor, wrap_axes
 
@@ -62,3 +65,15 @@ class CosineReward(StateReward):
 
     def __call__(self, states: States) -> Rewards:
         return states[..., self.angle].cos()
+
+
+def call_reward(function: Callable[..., Any], states: States, *others: Tensor) -> Rewards:
+    """A user's reward function of NumPy batches."""
+    arrays = (part.cpu().numpy().copy() for part in (states, *others))
+    rewards = tensor(np.array(function(*arrays), dtype=float), states.device)
+    if rewards.shape != states.shape[:1] or not rewards.isfinite().all():
+        raise InputError(
+            "The reward function must take batches (states, actions, next_states) and return one "
+            f"finite number a row. For {len(states)} rows it gave shape {tuple(rewards.shape)}."
+        )
+    return rewards

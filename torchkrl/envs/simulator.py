@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from torchkrl.envs.base import Act, Environment, Flags, Instances, Measures, Step, Task
+from torchkrl.envs.base import Act, Environment, Flags, HeldOut, Instances, Measures, Step, Task
 from torchkrl.envs.rewards import StateReward
 from torchkrl.envs.transitions import Transitions
 from torchkrl.errors import InputError
@@ -100,7 +100,7 @@ class Simulator(Environment):
         return streams.normal("process", counter, *shape, self.observations.size, skip=skip)
 
     def sample(self, streams: Streams, count: int, first: int = 0) -> Transitions:
-        """Single steps from uniform states and actions: `count` of an endless list, from `first`."""
+        """Single steps from uniform states and actions: `count` of a list, from `first`."""
         states, actions = (
             space.spread(streams.uniform(purpose, 0, count, space.size, skip=first))
             for purpose, space in (("state", self.observations), ("action", self.actions))
@@ -110,8 +110,8 @@ class Simulator(Environment):
         always = torch.ones_like(terminated)
         return Transitions(states, actions, rewards, next_states, terminated, always, always)
 
-    def held_out(self, device: torch.device) -> Transitions:
-        return self.sample(Streams.seeded(HELD_OUT_SEED, 1, device), HELD_OUT).replica(0)
+    def held_out(self, device: torch.device) -> HeldOut:
+        return HeldOut(self.sample(Streams.seeded(HELD_OUT_SEED, 1, device), HELD_OUT).replica(0))
 
     def task(self) -> Task:
         return Task(self.observations, self.actions, self, self.state_reward)

@@ -1,39 +1,43 @@
 """One replica's model and plan, and the greedy actions that follow from them."""
 
-from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from torchkrl.gp.moments import ReturnMoments
 from torchkrl.gp.planner import Plan, worth
 from torchkrl.gp.search import Search
-from torchkrl.gp.termination import Fence
+from torchkrl.gp.value import Interpolator
 from torchkrl.gp.world import Controls, Outcome, States, World
 from torchkrl.records import record
 from torchkrl.spaces import Space
 
 Observations = Float[Tensor, "point observed"]
+CHUNK = 256
 
 
 @record
 class Outlook:
     """The world as the planner takes it.
 
-    Passing one of the `edges` of what is known ends the return at its worst possible value. So
-    does any step, with chance `distrust` times the model's doubt about it.
+    Values are known only in a box, and a plan would lean on its sides as on a wall. So passing a
+    side of `known` costs `toll` for each unit. And each step ends the return at its `worst` with
+    a chance of `distrust` times the model's doubt.
     """
 
     world: World
     blur: Float[Tensor, "dim"]
-    edges: Sequence[Fence]
+    known: Space
+    toll: Float[Tensor, "dim"]
     distrust: float
     worst: float
 
-    def __call__(self, states: States, actions: Controls) -> Outcome:
-        outcome = self.world(states, actions, self.blur)
-        for edge in self.edges:
-            outcome = outcome.ending(*edge(outcome.mean, outcome.variance + self.blur))
+    def __call__(self, states: States, actions: Controls, sure: bool = False) -> Outcome:
+        outcome = self.world(states, actions, self.blur, sure)
+        beyond = outcome.mean - outcome.mean.clamp(*self.known.bounds(states.device))
+        outcome = outcome._replace(reward=outcome.reward - beyond.abs() @ self.toll)
         if self.distrust:
             outcome = outcome.ending((outcome.doubt * -self.distrust).exp(), self.worst)
         return outcome
@@ -53,14 +57,29 @@ class Agent:
     def world(self) -> World:
         return self.outlook.world
 
-    def best(self, states: States) -> tuple[Controls, Float[Tensor, "point"]]:
-        """The greedy actions and their worth."""
-        states = self.home.clamped(states)
+    @property
+    def interpolator(self) -> Interpolator:
+        return self.plan.value.interpolator
+
+    def greedy(self, states: States) -> Controls:
+        if not self.interpolator.extrapolates:
+            states = self.home.clamped(states)
         worth_of = partial(worth, self.outlook, self.plan.value, self.gamma, states)
-        return self.search(worth_of, states.shape[0])
+        return self.search(worth_of, states.shape[0])[0]
 
     def act(self, observations: Observations) -> Controls:
-        return self.best(self.world.coordinates.states(observations))[0]
+        return self.greedy(self.world.coordinates.states(observations))
 
     def value(self, observations: Observations) -> Float[Tensor, "point"]:
-        return self.best(self.world.coordinates.states(observations))[1]
+        states = self.world.coordinates.states(observations)
+        return self.plan.value.expected(states, torch.zeros_like(states))
+
+    @cached_property
+    def moments(self) -> ReturnMoments:
+        def policy(states: States) -> Controls:
+            return torch.cat([self.greedy(part) for part in states.split(CHUNK)])
+
+        return ReturnMoments(self.world, policy, self.interpolator.support.box, self.gamma)
+
+    def return_moments(self, observations: Observations) -> Float[Tensor, "point 2"]:
+        return self.moments(self.world.coordinates.states(observations))

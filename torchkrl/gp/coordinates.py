@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchkrl.records import record
-from torchkrl.spaces import Actions, Space, tensor, wrap_axes
+from torchkrl.spaces import Actions, Space, embed_angles, tensor, wrap_axes
 
 Observations = Float[Tensor, "*batch observed"]
 States = Float[Tensor, "*batch dim"]
@@ -74,16 +74,6 @@ class Coordinates:
             parts[cos], parts[sin] = angle.cos(), angle.sin()
         return torch.stack([parts[dim] for dim in sorted(parts)], -1)
 
-    def embedded(self, states: States) -> Float[Tensor, "*batch embedded"]:
-        """Straight coordinates, then the cosines and then the sines of the angles."""
-        angles = self.space.angles
-        if not angles:
-            return states
-        parts = states.unbind(-1)
-        lines = [part for dim, part in enumerate(parts) if dim not in angles]
-        circle = [function(parts[dim]) for function in (torch.cos, torch.sin) for dim in angles]
-        return torch.stack([*lines, *circle], -1)
-
     @property
     def one_hot(self) -> bool:
         """Numbered actions have no order, so each is an input of its own."""
@@ -93,7 +83,7 @@ class Coordinates:
         """What a GP sees of a state and an action."""
         if self.one_hot:
             actions = (actions == tensor(self.actions.choices, actions.device)[:, 0]).double()
-        return torch.cat([self.embedded(states), actions], -1)
+        return torch.cat([embed_angles(states, self.space.angles), actions], -1)
 
     def input_scale(self, inputs: Float[Tensor, "row input"]) -> Float[Tensor, "input"]:
         """The data's standard deviation, but for angles that of a full turn."""

@@ -8,6 +8,7 @@ from torchkrl.gp.planner import Plan, Planner
 from torchkrl.gp.regression import GaussianProcess, Hyperparameters
 from torchkrl.gp.subsets import informative_rows
 from torchkrl.gp.world import LearnedReward, States, World
+from torchkrl.spaces import embed_angles, embedded_dims
 
 # Standard deviations of optimism about a learned reward.
 OPTIMISM = 2.0
@@ -19,16 +20,15 @@ NOVELTY_WEIGHT = 10.0
 
 def novelty(world: World, seen: States, states: States, span: Tensor) -> Float[Tensor, "point"]:
     """The variance of a unit GP that has observed the states seen: 0 among them, 1 far away."""
-    space, embedded = world.coordinates.space, world.coordinates.embedded
-    lines = [dim for dim in range(space.size) if dim not in space.angles]
-    scale = NOVELTY_LENGTH * span[lines + 2 * list(space.angles)]
-    middle = embedded(seen).mean(0)
-    inputs = (embedded(seen) - middle) / scale
+    angles = world.coordinates.space.angles
+    scale = NOVELTY_LENGTH * span[embedded_dims(len(span), angles)]
+    middle = embed_angles(seen, angles).mean(0)
+    inputs = (embed_angles(seen, angles) - middle) / scale
     inputs = inputs[informative_rows(inputs, NOVELTY_POINTS)]
     one = inputs.new_ones(1)
     prior = Hyperparameters(torch.ones_like(inputs[:1]), one, 0 * one[None], NOVELTY_NOISE * one)
     unit = GaussianProcess(inputs, 0 * inputs[:, :1], middle, scale, 0 * one, one, prior)
-    return unit.predict(embedded(states))[1][:, 0]
+    return unit.predict(embed_angles(states, angles))[1][:, 0]
 
 
 def bonus(world: World, planner: Planner, plan: Plan, seen: States) -> Float[Tensor, "outcome"]:

@@ -1,16 +1,23 @@
 """Fitting a `World` to transitions."""
 
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from torchkrl.envs import Task, Transitions
-from torchkrl.envs.rewards import StateReward
+from torchkrl.envs.rewards import GaussianReward, QuadraticReward, StateReward, call_reward
 from torchkrl.gp.coordinates import Coordinates, recognise_pairs
+from torchkrl.gp.region import planning_box
 from torchkrl.gp.regression import GaussianProcess, Hyperparameters, Inputs, Outputs
 from torchkrl.gp.subsets import informative_rows, spread_out
 from torchkrl.gp.termination import Fence, Pits, learn_endings
 from torchkrl.gp.world import LearnedReward, World
 from torchkrl.spaces import wrap_axes
+from torchkrl.streams import Streams
 
 # Hyperparameters are fitted on this many rows at most; more change them little.
 FIT_ROWS = 250
@@ -88,7 +95,7 @@ def learn_world(
 ) -> World:
     """Learn the dynamics, and whichever of the reward and the endings is not known."""
     sample = data.next_states[spread_out(len(data.states), 5000, data.states.device)]
-    pairs = recognise_pairs(task.observations, sample)
+    pairs = [] if task.model else recognise_pairs(task.observations, sample)
     coordinates = Coordinates(task.observations, task.actions, pairs)
     if previous is not None and [list(pair) for pair in previous.coordinates.pairs] != pairs:
         previous = None
@@ -116,12 +123,48 @@ def learn_world(
         most_rows=most_rows,
         previous=previous.dynamics if previous else None,
     )
+    if pairs and isinstance(reward, GaussianReward | QuadraticReward):
+        reward = _goal_in_states(reward, coordinates)
     if reward is None:
         old = (
             previous.reward.gp if previous and isinstance(previous.reward, LearnedReward) else None
         )
         reward = learn_reward(coordinates, inputs[ordinary], data.rewards[ordinary], most_rows, old)
     return World(coordinates, dynamics, reward, endings)
+
+
+def with_reward_function(
+    world: World, function: Callable[..., Any], data: Transitions, rows: int, streams: Streams
+) -> World:
+    """Learn a Python reward all over the planning box, so that the policy can be stored."""
+    coordinates, actions = world.coordinates, world.coordinates.actions
+    box = planning_box(world, coordinates.states(data.next_states))
+    states = box.spread(streams.uniform("reward state", 0, rows, box.size)[0])
+    chosen = actions.spread(streams.uniform("reward action", 0, rows, actions.size)[0])
+    next_states = world(states, chosen).mean
+    rewards = call_reward(
+        function, coordinates.observe(states), chosen, coordinates.observe(next_states)
+    )
+    reward = learn_reward(coordinates, coordinates.inputs(states, chosen), rewards, rows)
+    return dataclasses.replace(world, reward=reward)
+
+
+def _goal_in_states(
+    reward: GaussianReward | QuadraticReward, coordinates: Coordinates
+) -> StateReward:
+    """A goal on a cosine and a sine is one on their angle, where the tangent's width counts."""
+    goal, width = (
+        [part[dim] for dim in coordinates.singles] for part in (reward.goal, reward.width)
+    )
+    for cos, sin in coordinates.pairs:
+        goal.append(math.atan2(reward.goal[sin], reward.goal[cos]))
+        along = math.hypot(
+            math.sin(goal[-1]) / reward.width[cos], math.cos(goal[-1]) / reward.width[sin]
+        )
+        width.append(
+            1 / along if along > 1e-9 else math.sqrt(min(reward.width[cos], reward.width[sin]))
+        )
+    return type(reward)(goal, width, coordinates.space.angles)
 
 
 def _unless_rare(rows: Tensor) -> Tensor:

@@ -1,15 +1,18 @@
 """Policy iteration on the value GP: Rasmussen and Kuss (2003), section 2.4."""
 
-from collections.abc import Callable
+import contextlib
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from torchkrl.gp.guide import Quadratic
 from torchkrl.gp.search import Search, Tried, best_of
 from torchkrl.gp.support import Factors, Support, contract
-from torchkrl.gp.value import Interpolator, ValueFunction, Values
+from torchkrl.gp.value import Interpolator, ValueFunction, Values, interpolators
 from torchkrl.gp.world import Controls, Outcome, States
 from torchkrl.records import record
 
@@ -20,7 +23,9 @@ VALUE_STEPS = ("paper", "stabilised", "safe")
 STABLE = 0.01
 # Interpolation may overshoot the possible returns by this share of their range.
 OVERSHOOT = 0.5
-GROWTH_SWEEPS = 60
+GROWTH_SWEEPS = 40
+# Evaluation by sweeps looks this share of the horizon 1 / (1 - gamma) further each iteration.
+SWEEP_HORIZON, MOST_SWEEPS = 0.25, 200
 
 
 class DivergedError(Exception):
@@ -29,12 +34,19 @@ class DivergedError(Exception):
 
 @record
 class Plan:
-    """`history` has the values at the start and after each iteration."""
+    """`history` has the values at the start and after each iteration.
+
+    `diverged` names the value steps that were given up.
+    """
 
     value: ValueFunction
     history: Float[Tensor, "iteration support"]
     stable: bool
     diverged: list[str]
+
+
+def _range(values: Values) -> Tensor:
+    return values.max() - values.min()
 
 
 def predict_each(model: Model, states: States, tried: Tried) -> Outcome:
@@ -66,54 +78,56 @@ class Planner:
         self._cached: tuple[Interpolator, Factors] | None = None
 
     def plan(
-        self, step: str, iterations: int, start: Values | None = None, bonus: Tensor | None = None
+        self,
+        step: str,
+        iterations: int,
+        start: Values | None = None,
+        guides: Sequence[Quadratic] = (),
+        judge: Callable[[list[ValueFunction]], int] = lambda values: 0,
     ) -> Plan:
-        """Try this value step and then each safer one. `bonus` adds to each outcome's reward."""
+        """Take this value step or, if it diverges, the next safer one.
+
+        Where a step has several interpolators, `judge` picks among their results.
+        """
         diverged: list[str] = []
         for attempt in VALUE_STEPS[VALUE_STEPS.index(step) :]:
-            try:
-                value, history, stable = self._iterate(attempt, iterations, start, bonus)
-            except (DivergedError, torch.linalg.LinAlgError):
-                diverged.append(attempt)
-            else:
-                return Plan(value, torch.stack(history), stable, diverged)
+            plans = []
+            for interpolator in interpolators(self.support, attempt, guides):
+                with contextlib.suppress(DivergedError, torch.linalg.LinAlgError):
+                    plans.append(Plan(*self.iterate(interpolator, iterations, start), diverged))
+            if plans:
+                return plans[judge([plan.value for plan in plans]) if len(plans) > 1 else 0]
+            diverged.append(attempt)
         raise DivergedError
+
+    def iterate(
+        self,
+        interpolator: Interpolator,
+        iterations: int,
+        start: Values | None = None,
+        bonus: Tensor | float = 0.0,
+    ) -> tuple[ValueFunction, Tensor, bool]:
+        """The values, their history, and whether they settled. `bonus` adds to each reward."""
+        outcomes = self.outcomes._replace(reward=self.outcomes.reward + bonus)
+        if start is None:
+            start = outcomes.expected_reward.view(self.tried.shape[:2]).amax(1)
+        history, stable = [start], False
+        while not stable and len(history) <= iterations:
+            interpolator = interpolator.refitted(history[-1])
+            chosen, weights = self._improve(ValueFunction(interpolator, history[-1]), outcomes)
+            values = self._evaluate(interpolator, weights, chosen, history[-1])
+            # A shift of all values together changes no action.
+            tolerance = STABLE * _range(values) + 1e-9 * values.abs().max()
+            stable = bool(_range(values - history[-1]) <= tolerance)
+            history.append(values)
+        if interpolator.direct:
+            self._check_growth(interpolator, weights, self.gamma * chosen.survival)
+        return ValueFunction(interpolator.refitted(values), values), torch.stack(history), stable
 
     def _option_weights(self, interpolator: Interpolator) -> Factors:
         if self._cached is None or self._cached[0] is not interpolator:
             self._cached = interpolator, interpolator.weights(*self.outcomes[:2])
         return self._cached[1]
-
-    def _iterate(
-        self, step: str, iterations: int, start: Values | None, bonus: Tensor | None
-    ) -> tuple[ValueFunction, list[Values], bool]:
-        outcomes = self.outcomes
-        if bonus is not None:
-            outcomes = outcomes._replace(reward=outcomes.reward + bonus)
-        reuse = self._cached is not None and self._cached[0].step == step != "paper"
-        interpolator = (
-            self._cached[0] if reuse and self._cached else Interpolator.initial(self.support, step)
-        )
-        if start is None:
-            start = outcomes.expected_reward.view(self.tried.shape[:2]).amax(1)
-        history, stable = [start], False
-        while True:
-            if step == "paper":
-                interpolator = interpolator.refitted(history[-1])
-            value = ValueFunction(interpolator, history[-1])
-            if stable or len(history) > iterations:
-                break
-            chosen, weights = self._improve(value, outcomes)
-            discount = self.gamma * chosen.survival
-            values = interpolator.evaluate(weights, discount, chosen.expected_reward)
-            self._check_range(values, chosen)
-            change = (values - history[-1]).abs().max()
-            stable = bool(
-                change <= STABLE * (values.max() - values.min()) + 1e-9 * values.abs().max()
-            )
-            history.append(values)
-        self._check_growth(interpolator, weights, discount)
-        return value, history, stable
 
     def _improve(self, value: ValueFunction, outcomes: Outcome) -> tuple[Outcome, Factors]:
         """The outcome of the greedy action at each support point, and its weights."""
@@ -129,13 +143,22 @@ class Planner:
         chosen = self.model(points, self.search.refine(worth_of, *best_of(self.tried, worths))[0])
         return chosen, value.interpolator.weights(chosen.mean, chosen.variance)
 
-    def _check_range(self, values: Values, chosen: Outcome) -> None:
-        """No return lies outside those of staying for ever in the best or the worst step."""
-        forever = chosen.expected_reward / (1 - self.gamma * chosen.survival)
-        low, high = forever.min().clamp(max=0), forever.max().clamp(min=0)
-        slack = OVERSHOOT * (high - low) + 1e-12
+    def _evaluate(
+        self, interpolator: Interpolator, weights: Factors, chosen: Outcome, values: Values
+    ) -> Values:
+        rewards, discount = chosen.expected_reward, self.gamma * chosen.survival
+        # No return lies outside those of staying for ever in the worst or the best step.
+        low, high = (rewards / (1 - discount)).aminmax()
+        if interpolator.direct:
+            values = interpolator.solve(weights, discount, rewards)
+        else:
+            for _ in range(min(math.ceil(SWEEP_HORIZON / (1 - self.gamma)), MOST_SWEEPS) + 3):
+                future = contract(weights, interpolator.coefficients(values))
+                values = torch.addcmul(rewards, discount, future).clamp(low, high)
+        slack = OVERSHOOT * (high.clamp(min=0) - low.clamp(max=0)) + 1e-12
         if not ((values >= low - slack) & (values <= high + slack)).all():
             raise DivergedError
+        return values
 
     def _check_growth(self, interpolator: Interpolator, weights: Factors, discount: Values) -> None:
         """The direct solve gives numbers even where the series that it sums diverges."""

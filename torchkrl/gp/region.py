@@ -3,24 +3,21 @@
 import math
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
 from torchkrl.gp.subsets import farthest_points, spread_out
 from torchkrl.gp.support import Support
 from torchkrl.gp.termination import Fence
 from torchkrl.gp.world import States, World
-from torchkrl.spaces import Space, wrap_axes
+from torchkrl.spaces import Space, embed_angles, embedded_dims, wrap_axes
 from torchkrl.streams import Streams
 
 # Past the states seen, on each side, as a share of their range.
-MARGIN = 0.3
+MARGIN = 0.5
 # Imagined rollouts that show scattered support points where the system can go.
 ROLLOUTS, ROLLOUT_STEPS = 300, 20
 # The spread added to their starts, in standard deviations of the states seen.
-START_SPREAD = 0.5
-# Kernel length over the distance between scattered neighbours.
-SCATTERED_LENGTH = 0.7
+START_SPREAD = 1.0
+SEEN_SHARE = 0.2
 
 
 def planning_box(world: World, seen: States) -> Space:
@@ -74,18 +71,17 @@ def imagined_states(world: World, box: Space, seen: States, streams: Streams) ->
         visited.append(box.clamped(moved))
         left = ((moved < low) | (moved > high)).any(1, keepdim=True)
         states = torch.where(left, starts.roll(step + 1, 0), moved)
-    return torch.cat([seen[spread_out(len(seen), 2000, device)], starts, *visited])
+    return torch.cat([starts, *visited])
 
 
-def scattered_support(world: World, box: Space, cloud: States, count: int) -> Support:
-    """Points of the cloud that cover it evenly, each coordinate measured in its own spread."""
-    cloud = box.clamped(cloud)
+def scattered_support(box: Space, cloud: States, seen: States, count: int) -> Support:
+    """Points that cover the cloud evenly, and some states seen, where accuracy matters most."""
     low, high = box.bounds(cloud.device)
     scale = cloud.std(0, correction=0).maximum((high - low) / 20)
-    lines = [dim for dim in range(box.size) if dim not in box.angles]
-    embedded: Float[Tensor, "point embedded"] = world.coordinates.embedded(cloud)
-    embedded = (embedded - embedded.mean(0)) / scale[lines + 2 * list(box.angles)]
-    chosen, gap = farthest_points(embedded, count)
-    # If the cloud has no more points than are wanted, no gap is left to measure.
-    least_gap = 2 / count ** (1 / min(box.size, 2))
-    return Support(box, [cloud[chosen]], SCATTERED_LENGTH * gap.clamp(min=least_gap) * scale)
+    embedded = embed_angles(cloud, box.angles)
+    embedded = (embedded - embedded.mean(0)) / scale[embedded_dims(box.size, box.angles)]
+    visited = box.clamped(seen[spread_out(len(seen), int(count * SEEN_SHARE), seen.device)])
+    chosen, gap = farthest_points(embedded, count - len(visited))
+    # A cloud with few distinct points leaves no gap to measure.
+    spacing = gap.clamp(min=2 / count**0.5) * scale
+    return Support(box, [torch.cat([cloud[chosen], visited])], spacing)

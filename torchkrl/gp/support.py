@@ -19,6 +19,9 @@ States = Float[Tensor, "query dim"]
 # A matrix [query, support] as one factor [query, block point] per block.
 Factors = list[Tensor]
 
+# Past this length scale, an angle's kernel would need more than two periodic images.
+LONGEST_ANGLE = 1.2
+
 
 def dense(factors: Factors) -> Float[Tensor, "query support"]:
     return functools.reduce(lambda a, b: (a[:, :, None] * b[:, None]).flatten(1), factors)
@@ -70,6 +73,13 @@ class Support:
             return torch.cat(pairs, 1)
 
         return functools.reduce(product, self.blocks)
+
+    def lengths(self, spacings: float) -> Float[Tensor, "dim"]:
+        """Kernel length scales of this many spacings."""
+        longest = [
+            LONGEST_ANGLE if d in self.box.angles else math.inf for d in range(self.box.size)
+        ]
+        return (spacings * self.spacing).minimum(self.spacing.new_tensor(longest))
 
     def _block_dims(self) -> list[slice]:
         ends = [sum(b.shape[1] for b in self.blocks[:i]) for i in range(len(self.blocks) + 1)]

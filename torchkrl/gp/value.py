@@ -2,153 +2,229 @@
 
 import dataclasses
 import functools
-import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
+from typing import ClassVar
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from torchkrl.gp.minimise import minimise
+from torchkrl.gp.guide import Quadratic
+from torchkrl.gp.refit import PAPER_NOISE, refit
 from torchkrl.gp.support import Factors, States, Support, contract, dense, kronecker_times
 from torchkrl.records import record
+from torchkrl.spaces import embed_angles
 
 Values = Float[Tensor, "support"]
 
-SMOOTHING = 0.5
-PAPER_NOISE = 0.01**2
-GRID_JITTER, SCATTERED_JITTER = 1e-4, 1e-2
-# Past this length scale, an angle's kernel would need more than two periodic images.
-LONGEST_ANGLE = 1.2
-
-
-def paper_covariance(support: Support, lengths: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """The eigenvalues of K, and the Kronecker factors of its eigenvectors."""
-    values, vectors = zip(*map(torch.linalg.eigh, support.grams(lengths)), strict=True)
-    return functools.reduce(torch.kron, values).clamp(min=0), list(vectors)
+GRID_JITTER = 1e-4
+# The prior variance of each quadratic term, over that of the kernel.
+TREND_VARIANCE = 10.0
+# Kernel lengths in spacings, each with its jitter: two for any task, and one beside a guide.
+SHARP, SMOOTH, GUIDED = (0.8, 0.01), (1.5, 0.1), (3.0, 0.1)
 
 
 @record
-class Interpolator:
-    """E V(s') = contract(weights(s'), coefficients(V)), under one of three value steps.
+class Interpolator(ABC):
+    """E V(s') = contract(weights(s'), coefficients(V)). Each subclass is one value step."""
 
-    paper: W (K + jitter)^-1 V.
-    stabilised: the state is blurred by half the spacing, and each row of weights sums to 1.
-    safe: weights that are also never negative, so that evaluation cannot diverge.
-
-    Between scattered points the sum of a row of W K^-1 can come near zero. There W and K are each
-    divided by their own row sums, which are positive, and which has the same effect.
-    """
+    step: ClassVar[str]
+    # Whether a policy's values come from one linear solve, or from sweeps held within bounds.
+    direct: ClassVar[bool] = True
 
     support: Support
-    step: str
     lengths: Float[Tensor, "dim"]
     jitter: float
 
-    @classmethod
-    def initial(cls, support: Support, step: str) -> "Interpolator":
-        jitter = GRID_JITTER if support.is_grid else SCATTERED_JITTER
-        return cls(support, step, support.spacing.minimum(_longest(support)), jitter)
+    @property
+    def extrapolates(self) -> bool:
+        """Whether values keep a slope outside the support's box."""
+        return False
+
+    @abstractmethod
+    def weights(self, mean: States, variance: States) -> Factors: ...
 
     @cached_property
-    def _spectrum(self) -> tuple[Tensor, list[Tensor]]:
-        return paper_covariance(self.support, self.lengths)
-
-    @cached_property
-    def _gram(self) -> Float[Tensor, "support support"]:
-        """The map from coefficients to the values at the support points."""
+    def gram(self) -> Float[Tensor, "support support"]:
+        """K + jitter, which maps coefficients to the values at the support points."""
         gram = functools.reduce(torch.kron, self.support.grams(self.lengths))
-        if self.step == "paper" or self.support.is_grid:
-            gram.diagonal().add_(self.jitter)
-            return gram
-        gram /= gram.sum(1, keepdim=True) * (1 + self.jitter)
-        gram.diagonal().add_(self.jitter / (1 + self.jitter))
+        gram.diagonal().add_(self.jitter)
         return gram
 
     @cached_property
-    def _lu(self) -> tuple[Tensor, Tensor]:
-        return torch.linalg.lu_factor(self._gram)
+    def spectrum(self) -> tuple[Tensor, list[Tensor]]:
+        """The eigenvalues of `gram`, and the Kronecker factors of its eigenvectors."""
+        values, vectors = zip(
+            *map(torch.linalg.eigh, self.support.grams(self.lengths)), strict=True
+        )
+        return functools.reduce(torch.kron, values).clamp(min=0) + self.jitter, list(vectors)
+
+    def coefficients(self, values: Values) -> Tensor:
+        eigenvalues, vectors = self.spectrum
+        rotated = kronecker_times([vector.T for vector in vectors], values)
+        return kronecker_times(vectors, rotated / eigenvalues)
+
+    def solve(self, weights: Factors, discount: Values, rewards: Values) -> Values:
+        """V = (I - discount W K^-1)^-1 R, as K (K - discount W)^-1 R, which spares a product."""
+        system = dense([weights[0] * -discount[:, None], *weights[1:]]).add_(self.gram)
+        return self.gram @ torch.linalg.solve(system, rewards)
+
+    def refitted(self, values: Values) -> "Interpolator":
+        return self
+
+    def _kernel(self, mean: States, variance: States) -> Factors:
+        return self.support.expected_kernel(self.support.box.clamped(mean), variance, self.lengths)
+
+    def _blurred_kernel(self, mean: States, variance: States) -> Factors:
+        return self._kernel(mean, variance + (self.support.spacing / 2).square())
+
+
+@record
+class PaperStep(Interpolator):
+    """W K^-1 V as printed, with the kernel refitted to each new V."""
+
+    step = "paper"
+
+    def weights(self, mean: States, variance: States) -> Factors:
+        return self._kernel(mean, variance)
+
+    def refitted(self, values: Values) -> "PaperStep":
+        lengths, signal = refit(self.support, self.lengths, PAPER_NOISE / self.jitter, values)
+        return dataclasses.replace(self, lengths=lengths, jitter=PAPER_NOISE / signal)
+
+
+@record
+class GridStep(Interpolator):
+    """A fixed kernel, a state blurred by half the spacing, and rows of W K^-1 that sum to 1."""
+
+    step = "stabilised"
 
     @cached_property
     def unit(self) -> Values:
-        """The coefficients of V = 1."""
         return self.coefficients(torch.ones_like(self.support.points[:, 0]))
 
+    def weights(self, mean: States, variance: States) -> Factors:
+        first, *others = factors = self._blurred_kernel(mean, variance)
+        return [first / contract(factors, self.unit)[:, None], *others]
+
+
+@record
+class ScatteredStep(Interpolator):
+    """A fixed kernel, plus a quadratic trend that is read at the state's mean.
+
+    Irregular points bend a kernel's interpolant by more than a short step moves the state. The
+    trend makes the slope right, and the slope is what the greedy action follows.
+    """
+
+    step = "stabilised"
+    direct = False
+
+    guide: Quadratic | None  # The GP's prior mean.
+
+    @property
+    def extrapolates(self) -> bool:
+        return self.guide is not None
+
     @cached_property
-    def axis_inverses(self) -> list[Tensor]:
+    def frame(self) -> tuple[Tensor, Tensor]:
+        embedded = embed_angles(self.support.points, self.support.box.angles)
+        return embedded.mean(0), embedded.std(0).clamp(min=1e-300)
+
+    def _trend(self, states: States) -> Float[Tensor, "query term"]:
+        middle, deviation = self.frame
+        linear = (embed_angles(states, self.support.box.angles) - middle) / deviation
+        products = [linear[:, i:] * linear[:, i, None] for i in range(linear.shape[1])]
+        return torch.cat([torch.ones_like(linear[:, :1]), linear, *products], 1)
+
+    @cached_property
+    def guessed(self) -> Values:
+        assert self.guide is not None
+        return self.guide(self.support.points)
+
+    @cached_property
+    def solver(self) -> Float[Tensor, "coefficient support"]:
+        trend = self._trend(self.support.points)
+        covariance = torch.addmm(self.gram, trend, trend.T, alpha=TREND_VARIANCE)
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance))
+        return torch.cat([inverse, TREND_VARIANCE * trend.T @ inverse])
+
+    def coefficients(self, values: Values) -> Tensor:
+        if self.guide is None:
+            return self.solver @ values
+        return torch.cat([self.solver @ (values - self.guessed), torch.ones_like(values[:1])])
+
+    def weights(self, mean: States, variance: States) -> Factors:
+        trend = self._trend(self.support.box.clamped(mean))
+        guess = [] if self.guide is None else [self.guide(mean)[:, None]]
+        return [torch.cat([*self._kernel(mean, variance), trend, *guess], 1)]
+
+
+@record
+class GuideStep(Interpolator):
+    """The value GP's prior mean alone."""
+
+    step = "stabilised"
+    direct = False
+
+    guide: Quadratic
+
+    @property
+    def extrapolates(self) -> bool:
+        return True
+
+    def coefficients(self, values: Values) -> Tensor:
+        return torch.ones_like(values[:1])
+
+    def weights(self, mean: States, variance: States) -> Factors:
+        return [self.guide(mean)[:, None]]
+
+
+@record
+class SafeStep(Interpolator):
+    """Weights that sum to 1 and are never negative, so that evaluation cannot diverge."""
+
+    step = "safe"
+
+    @cached_property
+    def gram(self) -> Tensor:
+        return torch.ones_like(self.support.points[:, 0]).diag()
+
+    @cached_property
+    def inverses(self) -> list[Tensor]:
         grams = self.support.grams(self.lengths)
         return [torch.linalg.inv(gram + self.jitter * gram.diag().diag()) for gram in grams]
 
-    def coefficients(self, values: Values) -> Values:
-        if self.step == "safe":
-            return values
-        if not self.support.is_grid:
-            return torch.linalg.lu_solve(*self._lu, values[:, None])[:, 0]
-        spectrum, vectors = self._spectrum
-        rotated = kronecker_times([vector.T for vector in vectors], values)
-        return kronecker_times(vectors, rotated / (spectrum + self.jitter))
+    def coefficients(self, values: Values) -> Tensor:
+        return values
 
     def weights(self, mean: States, variance: States) -> Factors:
-        support = self.support
-        mean = support.box.clamped(mean)
-        if self.step == "paper":
-            return support.expected_kernel(mean, variance, self.lengths)
-        factors = support.expected_kernel(
-            mean, variance + (SMOOTHING * support.spacing) ** 2, self.lengths
-        )
-        if support.is_grid and self.step == "stabilised":
-            return [factors[0] / contract(factors, self.unit)[:, None], *factors[1:]]
-        if support.is_grid:
-            pairs = zip(factors, self.axis_inverses, strict=True)
+        factors = self._blurred_kernel(mean, variance)
+        if self.support.is_grid:
+            pairs = zip(factors, self.inverses, strict=True)
             factors = [(factor @ inverse).clamp(min=0.0) for factor, inverse in pairs]
         return [factor / factor.sum(1, keepdim=True) for factor in factors]
 
-    def evaluate(self, weights: Factors, discount: Values, rewards: Values) -> Values:
-        """V = (I - discount W K^-1)^-1 R, as K (K - discount W)^-1 R, which spares a product."""
-        system = dense([weights[0] * -discount[:, None], *weights[1:]])
-        if self.step == "safe":
-            system.diagonal().add_(1.0)
-            return torch.linalg.solve_ex(system, rewards).result
-        return self._gram @ torch.linalg.solve_ex(system.add_(self._gram), rewards).result
 
-    def refitted(self, values: Values) -> "Interpolator":
-        """The paper's refit of the length scales and signal variance by marginal likelihood."""
-        support = self.support
-
-        def loss(logs: Tensor) -> Tensor:
-            lengths, signal = logs[0, :-1].exp(), logs[0, -1].exp()
-            return _negative_log_likelihood(support.grams(lengths), signal, values)[None]
-
-        low = torch.cat([support.spacing / 4, values.new_tensor([PAPER_NOISE])])
-        high = torch.cat([_longest(support), values.square().max()[None] * 10 + PAPER_NOISE])
-        start = torch.cat([self.lengths, values.new_tensor([PAPER_NOISE / self.jitter])])
-        best = minimise(loss, start.log()[None], low.log(), high.log(), 20)[0][0].exp()
-        return dataclasses.replace(self, lengths=best[:-1], jitter=PAPER_NOISE / float(best[-1]))
-
-
-def _longest(support: Support) -> Tensor:
-    box = support.box
-    spans = [high - low for low, high in zip(box.low, box.high, strict=True)]
-    longest = [LONGEST_ANGLE if dim in box.angles else span for dim, span in enumerate(spans)]
-    return support.spacing.new_tensor(longest)
-
-
-def _negative_log_likelihood(grams: list[Tensor], signal: Tensor, values: Values) -> Tensor:
-    """Of values ~ N(0, signal K + noise), with the right gradient.
-
-    Differentiating `eigh` fails on K's repeated eigenvalues, so the eigenvectors are held fixed:
-    that is exact to first order for the determinant, and the data term is written at its optimum.
-    """
-    vectors = [torch.linalg.eigh(gram.detach()).eigenvectors for gram in grams]
-    diagonals = [
-        (vector * (gram @ vector)).sum(0) for gram, vector in zip(grams, vectors, strict=True)
+def interpolators(
+    support: Support, step: str, guides: Sequence[Quadratic] = ()
+) -> list[Interpolator]:
+    """The ways to take a value step on this support, of which the planner keeps the best."""
+    if step == "paper":
+        return [PaperStep(support, support.lengths(1.0), GRID_JITTER)]
+    if step == "safe":
+        return [SafeStep(support, support.lengths(1.0 if support.is_grid else 0.3), GRID_JITTER)]
+    if support.is_grid:
+        return [GridStep(support, support.lengths(1.0), GRID_JITTER)]
+    kernels = [(*SHARP, None), (*SMOOTH, None), *((*GUIDED, guide) for guide in guides[:1])]
+    return [
+        *(
+            ScatteredStep(support, support.lengths(n), jitter, guide)
+            for n, jitter, guide in kernels
+        ),
+        *(GuideStep(support, support.spacing, 0.0, guide) for guide in guides),
     ]
-    spectrum = signal * functools.reduce(torch.kron, diagonals).clamp(min=0) + PAPER_NOISE
-    rotated = kronecker_times([vector.T for vector in vectors], values)
-    weights = kronecker_times(vectors, rotated / spectrum.detach())
-    covaried = signal * kronecker_times(grams, weights) + PAPER_NOISE * weights
-    data_term = weights @ (2 * values - covaried)
-    return (data_term + spectrum.log().sum() + len(values) * math.log(math.tau)) / 2
 
 
 @record
@@ -157,7 +233,7 @@ class ValueFunction:
     values: Values
 
     @cached_property
-    def coefficients(self) -> Values:
+    def coefficients(self) -> Tensor:
         return self.interpolator.coefficients(self.values)
 
     def expected(self, mean: States, variance: States) -> Float[Tensor, "query"]:

@@ -69,10 +69,18 @@ class World:
         change, variance = self.dynamics.predict(self.coordinates.inputs(states, actions))
         return states + change, variance + self.dynamics.noise
 
-    def __call__(self, states: States, actions: Controls, blur: Tensor | float = 0.0) -> Outcome:
-        """`blur` is variance added where the reward and the chance of ending are worked out."""
+    def __call__(
+        self, states: States, actions: Controls, blur: Tensor | float = 0.0, sure: bool = False
+    ) -> Outcome:
+        """`blur` is variance added where the reward and the chance of ending are worked out.
+
+        `sure` leaves out the model's own uncertainty, which is most of the cost.
+        """
         inputs = self.coordinates.inputs(states, actions)
-        change, uncertainty = self.dynamics.predict(inputs)
+        if sure:
+            change, uncertainty = self.dynamics.mean(inputs), torch.zeros_like(states)
+        else:
+            change, uncertainty = self.dynamics.predict(inputs)
         mean = wrap_axes(states + change, self.coordinates.space.angles)
         variance = uncertainty + self.dynamics.noise
         doubt = (uncertainty / (self.dynamics.target_scale.square() + 1e-300)).mean(1)

@@ -1,18 +1,16 @@
 """The coordinates in which kernels measure distance."""
 
-import math
 from collections.abc import Sequence
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from torchkrl.buffers import Growing
-from torchkrl.spaces import Device, Space
+from torchkrl.spaces import Device, Space, embed_angles, embedded_dims
 
 
 class Scaling(Growing):
-    """Maps each coordinate to a unit range, and wraps each angle round a circle of length 1.
+    """Measures each coordinate in its `span`, with each angle wrapped round a circle.
 
     The distance between angles is then the chord, which is smooth everywhere and lets one matrix
     product give all distances. Output e is a function of input coordinate `sources[e]`.
@@ -25,13 +23,23 @@ class Scaling(Growing):
         super().__init__()
         self.keep(middle=middle, span=span)
         self.angles = list(angles)
-        self.lines = [dim for dim in range(middle.shape[-1]) if dim not in self.angles]
-        self.sources = self.lines + self.angles + self.angles
+        self.sources = embedded_dims(middle.shape[-1], angles)
+        self.loaded()
+
+    def rescale(self, middle: Tensor, span: Tensor) -> None:
+        self.middle, self.span = middle, span
+        self.loaded()
+
+    def loaded(self) -> None:
+        straight = self.middle.shape[-1] - len(self.angles)
+        self.shift, self.divisor = self.middle[..., self.sources], self.span[..., self.sources]
+        self.shift[..., straight:] = 0.0
 
     @classmethod
-    def of(cls, space: Space, replicas: int, device: Device) -> "Scaling":
+    def of(cls, space: Space, replicas: int, device: Device, unit: float = 1.0) -> "Scaling":
+        """With this share of each range, and of a turn, as the unit."""
         low, high = (bound.repeat(replicas, 1, 1) for bound in space.bounds(device))
-        return cls((low + high) / 2, high - low, space.angles)
+        return cls((low + high) / 2, unit * (high - low), space.angles)
 
     def replica(self, index: int) -> "Scaling":
         return Scaling(
@@ -41,9 +49,4 @@ class Scaling(Growing):
     def forward(
         self, points: Float[Tensor, "replica point dim"]
     ) -> Float[Tensor, "replica point scaled"]:
-        scaled = (points - self.middle) / self.span
-        if not self.angles:
-            return scaled
-        angles = torch.stack([points[..., dim] for dim in self.angles], -1)
-        circle = torch.cat([angles.cos(), angles.sin()], -1) / math.tau
-        return torch.cat([*(scaled[..., dim, None] for dim in self.lines), circle], -1)
+        return (embed_angles(points, self.angles) - self.shift) / self.divisor

@@ -3,7 +3,19 @@
 from torchkrl.learners.base import Learner
 from torchkrl.learners.gp_online import GPOnline
 from torchkrl.learners.gp_policy_iteration import GPPolicyIteration
+from torchkrl.learners.grid_td import GridTD
 from torchkrl.learners.kernel_q import KernelQ
 from torchkrl.learners.kernel_td import KernelTD
+from torchkrl.learners.residual_td import ResidualTD
+from torchkrl.learners.sparse_lstd import SparseLSTD
 
-__all__ = ["GPOnline", "GPPolicyIteration", "KernelQ", "KernelTD", "Learner"]
+__all__ = [
+    "GPOnline",
+    "GPPolicyIteration",
+    "GridTD",
+    "KernelQ",
+    "KernelTD",
+    "Learner",
+    "ResidualTD",
+    "SparseLSTD",
+]

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 from torchkrl.buffers import Growing
 from torchkrl.components import Component
 from torchkrl.envs import Task, Transitions
+from torchkrl.envs.base import HeldOut
 from torchkrl.errors import InputError
 from torchkrl.policies import Controller, Policy
 from torchkrl.spaces import Space
@@ -81,7 +82,11 @@ class Learner(Component, Growing, ABC):
     @abstractmethod
     def feature_counts(self) -> Int[Tensor, "replica"]: ...
 
-    def warnings(self) -> list[str]:
+    def findings(self, held_out: Callable[[], HeldOut | None]) -> dict[str, Any]:
+        """Entries for the summary of a finished run."""
+        return {}
+
+    def warnings(self, findings: dict[str, Any]) -> list[str]:
         """What the user must know before trusting the policy."""
         return []
 

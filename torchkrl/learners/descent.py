@@ -1,22 +1,31 @@
-"""Growing a kernel expansion by one equi-gradient descent."""
+"""Growing and shrinking a kernel expansion by equi-gradient descents."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from torchkrl.errors import InputError, check_number
-from torchkrl.kernels import Features, KernelExpansion, KernelSet
+from torchkrl.kernels import Basis, Features, KernelExpansion, KernelSet
+from torchkrl.kernels.expansion import SHARED
 from torchkrl.lasso import EGD
+from torchkrl.streams import Streams
 
 Columns = Float[Tensor, "replica row feature"]
 
+# Pruning may change the values by this share of their norm.
+PRUNED_ERROR = 0.01
 
-def check_descent(kernel: KernelSet, alpha: float, residual_ratio: float, floor: float) -> None:
+
+def check_kernel(kernel: KernelSet) -> None:
     if not isinstance(kernel, KernelSet):
         raise InputError(f"The kernel must be a kernel set, such as Gaussians(), not {kernel!r}.")
+
+
+def check_descent(kernel: KernelSet, alpha: float, residual_ratio: float, floor: float) -> None:
+    check_kernel(kernel)
     check_number("learner.alpha", alpha, "(0, 1]")
     check_number("learner.residual_ratio", residual_ratio, "[0, 1)")
     # With no floor on lam, a descent fits noise with huge weights, and learning diverges.
@@ -25,6 +34,47 @@ def check_descent(kernel: KernelSet, alpha: float, residual_ratio: float, floor:
 
 def compile_descent(device: torch.device) -> None:
     EGD()(torch.ones(1, 1, device=device), torch.ones(1, device=device))
+
+
+def bellman_columns(
+    basis: Basis, states: Tensor, next_states: Tensor, terminated: Tensor, gamma: float
+) -> Columns:
+    """k(s) - gamma k(s'), with no future after termination."""
+    return basis(states).addcmul_(basis(next_states), ~terminated[..., None], value=-gamma)
+
+
+def offer(
+    expansion: KernelExpansion, states: Tensor, most: int, streams: Streams, counter: int
+) -> tuple[Features, Int[Tensor, "replica offered"]]:
+    """Every kind on every state or, past `most`, a random subset; and the row of each centre."""
+    replicas, count, dims = states.shape
+    kinds = expansion.kernel.kinds(dims)
+    if count * kinds <= most:
+        chosen = torch.arange(count * kinds, device=states.device).expand(replicas, -1)
+    else:
+        # One from each of `most` equal stretches of the list, which hardly ever repeats.
+        stretches = streams.uniform("candidates", counter, most) + torch.arange(
+            most, device=states.device
+        )
+        chosen = (stretches * (count * kinds / most)).long()
+    rows = chosen // kinds
+    centres = states.take_along_dim(rows[..., None], 1)
+    return Features(centres, chosen % kinds, torch.full_like(rows, SHARED)), rows
+
+
+def prune(expansion: KernelExpansion, states: Tensor, which: Bool[Tensor, "replica"]) -> None:
+    """Refit these replicas' functions, on `states` and their own centres, with fewer features."""
+    used = torch.cat([torch.ones_like(states[..., 0], dtype=torch.bool), expansion.mask], 1)
+    columns = expansion.basis(expansion.features)(torch.cat([states, expansion.centres], 1))
+    columns *= used[..., None]
+    result = EGD()(
+        columns,
+        torch.bmm(columns, expansion.weights[..., None])[..., 0],
+        penalty=columns.norm(dim=1).clamp(min=1e-300),
+        mask=expansion.mask,
+        residual_ratio=PRUNED_ERROR,
+    )
+    expansion.assign(expansion.features, result.weights.where(which[:, None], expansion.weights))
 
 
 def grow(

@@ -1,10 +1,10 @@
 """GP policy iteration while acting: the online algorithm that Rasmussen and Kuss left open."""
 
+import contextlib
 import dataclasses
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -12,6 +12,7 @@ from torchkrl.envs import Transitions
 from torchkrl.errors import check_count, check_number
 from torchkrl.gp.agent import Agent
 from torchkrl.gp.curiosity import bonus
+from torchkrl.gp.planner import DivergedError
 from torchkrl.learners.gp import GPLearner
 from torchkrl.records import pack, unpack
 
@@ -61,18 +62,16 @@ class GPOnline(GPLearner):
     def learn(self, replica: int, data: Transitions) -> None:
         previous = self.agents[replica]
         world = self.fit(data, previous.world if previous else None)
-        planner, outlook = self.planner(replica, world, data)
-        start = None
-        if previous is not None and previous.world.coordinates.pairs == world.coordinates.pairs:
-            points = planner.support.points
-            start = previous.plan.value.expected(points, torch.zeros_like(points))
-        plan = planner.plan(self.value_step, self.iterations, start)
-        agent = self.agents[replica] = self.agent(planner, outlook, plan)
-
-        extra = bonus(world, planner, plan, world.coordinates.states(data.next_states))
-        step = plan.value.interpolator.step
-        curious = planner.plan(step, EXPLORING_ITERATIONS, plan.value.values, extra)
-        self.explorers[replica] = dataclasses.replace(agent, plan=curious, search=self.planning)
+        agent, planner = self.planning.agent(world, data, self.streams[replica], previous=previous)
+        self.agents[replica] = agent
+        value = agent.plan.value
+        extra = bonus(world, planner, agent.plan, world.coordinates.states(data.next_states))
+        with contextlib.suppress(DivergedError):  # The greedy plan then explores, by its noise.
+            value, *_ = planner.iterate(
+                value.interpolator, EXPLORING_ITERATIONS, value.values, extra
+            )
+        curious = dataclasses.replace(agent.plan, value=value)
+        self.explorers[replica] = dataclasses.replace(agent, plan=curious, search=planner.search)
 
     def get_extra_state(self) -> dict[str, Any]:
         return super().get_extra_state() | {"explorers": pack(self.explorers)}

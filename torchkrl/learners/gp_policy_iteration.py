@@ -8,6 +8,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchkrl.envs import Transitions
+from torchkrl.errors import check_number
+from torchkrl.gp.learning import with_reward_function
 from torchkrl.learners.gp import GPLearner
 
 
@@ -21,7 +23,12 @@ class GPPolicyIteration(GPLearner):
 
     support_points: int = 441
     planning_actions: int = 41
-    acting_actions: int = 201
+    acting_actions: int = 41
+    pessimism: float = 0.1
+
+    def check(self) -> None:
+        super().check()
+        check_number("learner.pessimism", self.pessimism, "[0, inf)")
 
     @property
     def refinements(self) -> int:
@@ -37,6 +44,10 @@ class GPPolicyIteration(GPLearner):
         return self.random_actions(clock)
 
     def learn(self, replica: int, data: Transitions) -> None:
-        planner, outlook = self.planner(replica, self.fit(data), data)
-        plan = planner.plan(self.value_step, self.iterations)
-        self.agents[replica] = self.agent(planner, outlook, plan)
+        world, streams = self.fit(data), self.streams[replica]
+        if self.task.reward_function is not None:
+            world = with_reward_function(
+                world, self.task.reward_function, data, self.model_points, streams
+            )
+        distrust = self.pessimism if self.task.logged else 0.0
+        self.agents[replica], _ = self.planning.agent(world, data, streams, distrust=distrust)

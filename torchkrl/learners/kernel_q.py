@@ -1,5 +1,6 @@
 """Model-free sparse kernel learning with replay."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -109,9 +110,9 @@ class KernelQ(Learner):
         mean = (weight * states).sum(1, keepdim=True)
         deviation = (weight * (states - mean).square()).sum(1, keepdim=True).sqrt()
         span = torch.where(deviation > 1e-9 * mean.abs(), RANGE_IN_DEVIATIONS * deviation, 1.0)
+        span[..., list(self.task.observations.angles)] = math.tau
         scaling, where = self.worths.scaling, learning[:, None, None]
-        scaling.middle = torch.where(where, mean, scaling.middle)
-        scaling.span = torch.where(where, span, scaling.span)
+        scaling.rescale(mean.where(where, scaling.middle), span.where(where, scaling.span))
         self.worths.loaded()
 
     def _replayed(self) -> Transitions:

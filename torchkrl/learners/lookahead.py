@@ -25,7 +25,7 @@ class LookaheadLearner(Learner):
         check_number("learner.gamma", self.gamma, "[0, 1)")
         check_count("learner.action_levels", self.action_levels, least=2, most=201)
 
-    def build_values(self, kernel: KernelSet) -> None:
+    def build_values(self, kernel: KernelSet, narrowing: float = 1.0) -> None:
         if self.task.model is None:
             raise InputError(
                 f"{self.name} needs a model of the dynamics, and this environment has none. "
@@ -38,7 +38,7 @@ class LookaheadLearner(Learner):
                 f"Symmetric kernels assume V(s) = V(-s), which {self.model.name} does not "
                 "declare. Use kernel=gauss or kernel=multi_gauss."
             )
-        scaling = Scaling.of(self.task.observations, self.replicas, self.device)
+        scaling = Scaling.of(self.task.observations, self.replicas, self.device, narrowing)
         self.values = KernelExpansion(kernel, scaling)
         # In a tuple, so that the module does not store the values a second time.
         self._greedy = (self._lookahead(self.values),)

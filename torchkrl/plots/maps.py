@@ -10,7 +10,7 @@ from torch import Tensor
 from torchkrl.learners.base import Chart, Learner
 from torchkrl.plots.canvas import array, panels
 
-PIXELS = 91
+PIXELS = 61
 
 
 def sample(chart: Chart, function: Callable[[Tensor], Tensor]) -> Tensor:

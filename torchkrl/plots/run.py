@@ -6,18 +6,35 @@ from pathlib import Path
 import torch
 from matplotlib.figure import Figure
 
+from torchkrl.envs import ParkOnHill
+from torchkrl.learners.gp import GPLearner
+from torchkrl.plots import gp
 from torchkrl.plots.canvas import save
 from torchkrl.plots.curves import best_measure, curve
+from torchkrl.plots.hill import car_path
 from torchkrl.plots.maps import value_and_policy
 from torchkrl.training.run import Run
 
 
 def figures(run: Run) -> Iterator[tuple[str, Figure]]:
-    if measure := best_measure(run):
-        yield "learning_curve", curve(run, measure)
-    yield "features", curve(run, "features")
-    if chart := run.learner.chart(0):
-        yield "value_and_policy", value_and_policy(run.learner, chart)
+    learner = run.learner
+    if run.metrics.reports:
+        if measure := best_measure(run):
+            yield "learning_curve", curve(run, measure)
+        yield "features", curve(run, "features")
+    if (chart := learner.chart(0)) is None:
+        return
+    yield "value_and_policy", value_and_policy(learner, chart)
+    if isinstance(run.env, ParkOnHill):
+        yield "hill", car_path(run.env, learner)
+    if isinstance(learner, GPLearner) and (agent := learner.agents[0]):
+        if chart.space.size == 2:
+            yield "value_by_iteration", gp.value_by_iteration(agent)
+            yield "transitions", gp.transition_diagram(agent)
+            if learner.task.model is not None:
+                yield "return_distribution", gp.return_distribution(agent, chart)
+        if learner.errors is not None:
+            yield "model_report", gp.model_report(learner.errors, list(chart.space.names))
 
 
 @torch.no_grad()

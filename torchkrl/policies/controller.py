@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from torchkrl.errors import InputError
+
 Observations = Float[Tensor, "replica point dim"]
 Chosen = Float[Tensor, "replica point action"]
 Values = Float[Tensor, "replica point"]
@@ -19,3 +21,7 @@ class Controller(nn.Module, ABC):
     @abstractmethod
     def value(self, observations: Observations) -> Values:
         """The learner's own estimate of the discounted return."""
+
+    def return_moments(self, observations: Observations) -> Float[Tensor, "replica point 2"]:
+        """The mean and the variance of the discounted return."""
+        raise InputError("Only a trained gp_policy_iteration or gp_online has a return variance.")

@@ -28,3 +28,9 @@ class Planned(Controller):
         return torch.stack(
             [agent.value(seen) if agent else 0 * seen[:, 0] for agent, seen in pairs]
         )
+
+    def return_moments(self, observations: Observations) -> Float[Tensor, "replica point 2"]:
+        if not all(self.agents):
+            return super().return_moments(observations)
+        pairs = zip(self.agents, observations.unbind(), strict=True)
+        return torch.stack([agent.return_moments(seen) for agent, seen in pairs if agent])

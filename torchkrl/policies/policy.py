@@ -38,6 +38,14 @@ class Policy:
         """The learner's own estimate of the discounted return."""
         return self._apply(self.controller.value, observation, ())
 
+    def return_moments(self, observation: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and variance of the discounted return, as a GP learner's model predicts them.
+
+        The first call solves for both on a fine grid, which takes some seconds.
+        """
+        moments = self._apply(self.controller.return_moments, observation, (2,))
+        return moments[..., 0], moments[..., 1]
+
     @torch.no_grad()
     def _apply(
         self, function: Callable[[Tensor], Tensor], observation: ArrayLike, item: tuple[int, ...]

@@ -10,6 +10,8 @@ from filelock import FileLock, Timeout
 from torchkrl.errors import InputError, TorchKRLError
 
 LAST = "checkpoints/last.ckpt"
+BEST = "checkpoints/best.ckpt"
+LOG = "transitions.csv"
 METRICS = "metrics.csv"
 SUMMARY = "summary.json"
 

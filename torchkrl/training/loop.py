@@ -1,14 +1,18 @@
 """The training loop: gather, update, report, save."""
 
 import json
+import logging
 import time
 
 import torch
 from tqdm import tqdm
 
+from torchkrl.errors import EnvironmentFailure
 from torchkrl.training.fabric import make_fabric
-from torchkrl.training.folder import LAST, METRICS, SUMMARY, write_atomically, writing
+from torchkrl.training.folder import BEST, LAST, METRICS, SUMMARY, write_atomically, writing
 from torchkrl.training.interrupts import Interrupted, deferred_signals
+from torchkrl.training.journal import write_logs
+from torchkrl.training.rollouts import Rollouts
 from torchkrl.training.run import Run
 
 SHOWN = ("eval_return", "score", "features")
@@ -43,6 +47,8 @@ class Loop:
                     logger.finalize("finished")
             if signals:
                 raise Interrupted(signals[0], f"Stopped.{self._how_to_resume()}")
+        for warning in run.findings["warnings"]:
+            logging.getLogger(__name__).warning("Warning: %s", warning)
         if run.folder is not None:
             summary = json.dumps(run.summary, indent=2) + "\n"
             write_atomically(run.folder / SUMMARY, summary.encode())
@@ -61,26 +67,35 @@ class Loop:
 
     def _train(self, signals: list[int]) -> None:
         run = self.run
-        while not signals:
-            finished = run.source.finished()
-            if run.updates and (finished or run.report_is_due()) and not run.has_reported():
-                self._report()
-            if finished:
-                break
-            if time.monotonic() - self.saved_at >= run.settings.checkpoint_seconds:
-                self._save()
-            self._update(signals)
-        self._save()
+        try:
+            while not signals:
+                finished = run.source.finished()
+                if run.updates and (finished or run.report_is_due()) and not run.has_reported():
+                    self._report()
+                if finished:
+                    run.conclude()
+                    break
+                if time.monotonic() - self.saved_at >= run.settings.checkpoint_seconds:
+                    self._save()
+                self._update(signals)
+        except EnvironmentFailure as failure:
+            self._save(closing=True)
+            kept = " The transitions so far are saved. Mend it first." if run.folder else ""
+            raise EnvironmentFailure(f"{failure}{kept}{self._how_to_resume()}") from failure
+        self._save(closing=True)
 
     @torch.no_grad()
     def _update(self, signals: list[int]) -> None:
         run, started = self.run, time.perf_counter()
-        transitions = run.source.gather(run.learner, lambda: bool(signals))
+        best = run.source.try_policy(run.learner, run.updates, lambda: bool(signals))
+        if best and run.settings.keep_best:
+            self._save(BEST)
+        transitions = None if signals else run.source.gather(run.learner, lambda: bool(signals))
         if transitions is not None:
             run.learner.update(transitions)
             run.updates += 1
-        self.bar.update(self._used() - self.bar.n)
         run.train_seconds += time.perf_counter() - started
+        self.bar.update(self._used() - self.bar.n)
 
     def _used(self) -> int:
         used, limit, _ = self.run.source.spent()
@@ -98,9 +113,12 @@ class Loop:
             with writing(run.folder / METRICS), (run.folder / METRICS).open("ab") as file:
                 file.write(run.metrics.csv(-1).encode())
 
-    def _save(self) -> None:
-        if self.run.folder is not None:
-            self.fabric.save(self.run.folder / LAST, self.run.state())
+    def _save(self, name: str = LAST, closing: bool = False) -> None:
+        run = self.run
+        if run.folder is not None:
+            self.fabric.save(run.folder / name, run.state())
+            if closing and isinstance(run.source, Rollouts) and run.source.journal:
+                write_logs(run.folder, run.source.journal[0], run.learner.task)
         self.saved_at = time.monotonic()
 
     def _how_to_resume(self) -> str:

@@ -9,16 +9,18 @@ from torch.utils._pytree import tree_map_only
 
 from torchkrl.components import plain, rebuild
 from torchkrl.envs import Environment, Task
-from torchkrl.envs.base import Measures
+from torchkrl.envs.adapt import adapted, check_same_sizes
+from torchkrl.envs.base import Act, Measures
 from torchkrl.errors import InputError
 from torchkrl.learners import Learner
 from torchkrl.policies import Policy
 from torchkrl.spaces import Actions, Space
 from torchkrl.streams import Streams
 from torchkrl.training import checkpoint
+from torchkrl.training.choose_source import source_for
 from torchkrl.training.metrics import COUNTS, Metrics, cell
+from torchkrl.training.rollouts import Rollouts
 from torchkrl.training.settings import CHANGEABLE, KEYS, Settings
-from torchkrl.training.sources import Rollouts, Samples, Source
 
 
 class Run:
@@ -28,7 +30,9 @@ class Run:
         self, learner: Learner, env: Environment, settings: Settings, task: Task | None = None
     ) -> None:
         if settings.episodes is None and settings.transitions is None:
-            settings = dataclasses.replace(settings, **learner.default_budget)  # type: ignore[arg-type]
+            settings = dataclasses.replace(
+                settings, **env.default_budget() or learner.default_budget
+            )  # type: ignore[arg-type]
         self.env, self.settings = env, settings
         self.device = settings.torch_device()
         self.specs = {"learner": learner.spec(), "env": env.spec()}
@@ -36,22 +40,24 @@ class Run:
         self.learner: Learner = dataclasses.replace(learner)
         streams = Streams.seeded(settings.seed, settings.replicas, self.device)
         self.learner.start(task or env.task(), streams)
-        kind = Samples if learner.offline and self.learner.task.model else Rollouts
-        self.source: Source = kind(env, self.learner, settings)
+        self.source = source_for(env, self.learner, settings)
         self.metrics = Metrics([*COUNTS, "train_return", *env.measures, "train_seconds"])
         self.updates = 0
         self.train_seconds = 0.0
         # Episodes and summed returns at the last scheduled report.
         self.reported = torch.stack([self.source.episodes.double(), self.source.return_sums])
+        self.findings: dict[str, Any] = {"warnings": []}
         self.folder: Path | None = None
 
     def policy(self, replica: int = 0) -> Policy:
         return self.learner.policy(replica)
 
     @torch.no_grad()
-    def evaluate(self, episodes: int) -> Measures:
-        controller = self.learner.controller()
-        return self.env.evaluate(controller, self.learner.replicas, episodes, self.device)
+    def evaluate(self, episodes: int, env: Environment | None = None) -> Measures:
+        act: Act = self.learner.controller()
+        if env is not None:
+            act = adapted(act, self.learner.task, env.task())
+        return (env or self.env).evaluate(act, self.learner.replicas, episodes, self.device)
 
     def report_is_due(self) -> bool:
         """Every `eval.every` updates, and before that at powers of two, where curves are steep."""
@@ -85,6 +91,12 @@ class Run:
             bool(self.metrics.reports) and self.metrics.last()["update"][0].item() == self.updates
         )
 
+    @torch.no_grad()
+    def conclude(self) -> None:
+        """Examine the finished learner, for the summary."""
+        self.findings = self.learner.findings(lambda: self.source.held_out(self.device))
+        self.findings["warnings"] = self.learner.warnings(self.findings) + self.source.warnings()
+
     @property
     def summary(self) -> dict[str, Any]:
         last = self.metrics.last()
@@ -95,6 +107,7 @@ class Run:
             "seed": int(self.settings.seed),
             **{name: [cell(name, value) for value in last[name].tolist()] for name in per_replica},
             "train_seconds": self.train_seconds,
+            **self.findings,
         }
 
     def state(self) -> dict[str, Any]:
@@ -113,12 +126,16 @@ class Run:
             "updates": self.updates,
             "train_seconds": self.train_seconds,
             "reported": self.reported,
+            "findings": self.findings,
         }
         return tree_map_only(torch.Tensor, torch.Tensor.cpu, state)
 
     @classmethod
-    def open(cls, run: str | Path, **changes: Any) -> "Run":
-        """The run that a folder or checkpoint holds, with `changes` to its settings."""
+    def open(cls, run: str | Path, env: Environment | None = None, **changes: Any) -> "Run":
+        """The run that a folder or checkpoint holds, with `changes` to its settings.
+
+        `env` stands in for the stored environment, and must have the same spaces.
+        """
         for name in changes:
             if name not in CHANGEABLE:
                 raise InputError(
@@ -129,7 +146,7 @@ class Run:
             changes.setdefault("transitions", None)
         state = checkpoint.read(run)
         try:
-            return cls._from_state(state, changes)
+            return cls._from_state(state, env, changes)
         except (KeyError, TypeError, RuntimeError) as error:
             raise InputError(
                 f"The checkpoint in {run} does not fit this code ({error!r}). If it uses your own "
@@ -137,14 +154,19 @@ class Run:
             ) from error
 
     @classmethod
-    def _from_state(cls, state: dict[str, Any], changes: dict[str, Any]) -> "Run":
-        env: Environment = rebuild(state["env"])
-        task = env.task_from(Space(**state["observations"]), Actions(**state["actions"]))
+    def _from_state(
+        cls, state: dict[str, Any], env: Environment | None, changes: dict[str, Any]
+    ) -> "Run":
+        stored: Environment = rebuild(state["env"])
+        task = stored.task_from(Space(**state["observations"]), Actions(**state["actions"]))
+        if env is not None:
+            check_same_sizes(task, env.task())
+        env = env or stored
         run = cls(rebuild(state["learner"]), env, Settings(**state["settings"] | changes), task)
         run.metrics = Metrics.from_state(state.pop("metrics"))
         state = tree_map_only(torch.Tensor, lambda tensor: tensor.to(run.device), state)
         run.learner.load_state_dict(state["learner_state"])
         run.source.load_state_dict(state["source_state"])
         run.updates, run.train_seconds = state["updates"], state["train_seconds"]
-        run.reported = state["reported"]
+        run.reported, run.findings = state["reported"], state["findings"]
         return run

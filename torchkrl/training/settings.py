@@ -26,12 +26,18 @@ class Settings:
     episodes: int | None = _setting(None, "train.episodes")
     transitions: int | None = _setting(None, "train.transitions")
     max_episode_steps: int | None = _setting(None, "train.max_episode_steps", fixed=True)
+    target_return: float | None = _setting(None, "train.target_return", fixed=True)
+    start_log: Any = _setting(None, "train.start_log", fixed=True)
+    trial_every: int = _setting(10, "trial.every", fixed=True)
+    trial_episodes: int = _setting(2, "trial.episodes", fixed=True)
     eval_episodes: int = _setting(100, "eval.episodes")
     eval_every: int = _setting(25, "eval.every")
     checkpoint_seconds: float = _setting(2.0, "checkpoint.seconds")
+    keep_best: bool = _setting(False, "checkpoint.keep_best", fixed=True)
     progress: bool = _setting(True, "report.progress")
     figures: bool = _setting(True, "report.figures")
     tensorboard: bool = _setting(False, "report.tensorboard")
+    write_log: bool = _setting(False, "report.log", fixed=True)
 
     def __post_init__(self) -> None:
         check_count("seed", self.seed, least=0, most=2**63 - 1)
@@ -41,10 +47,17 @@ class Settings:
             if getattr(self, name) is not None:
                 check_count(KEYS[name], getattr(self, name))
         check_count("eval.episodes", self.eval_episodes, least=0, most=MAX_EVAL_EPISODES)
-        check_count("eval.every", self.eval_every)
+        for name in ("eval_every", "trial_every", "trial_episodes"):
+            check_count(KEYS[name], getattr(self, name))
+        if self.target_return is not None:
+            check_number("train.target_return", self.target_return, "(-inf, inf)")
         check_number("checkpoint.seconds", self.checkpoint_seconds, "[0, inf]")
-        for name in ("progress", "figures", "tensorboard"):
+        for name in ("keep_best", "progress", "figures", "tensorboard", "write_log"):
             check_flag(KEYS[name], getattr(self, name))
+
+    @property
+    def has_trials(self) -> bool:
+        return self.keep_best or self.target_return is not None
 
     def torch_device(self) -> torch.device:
         if self.device == "cpu":

@@ -2,15 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from torchkrl.buffers import Growing
-from torchkrl.envs import Environment, Instances, Transitions
-from torchkrl.envs.base import Flags
+from torchkrl.envs import Environment, Transitions
+from torchkrl.envs.base import Flags, HeldOut
 from torchkrl.learners import Learner
 from torchkrl.training.settings import Settings
 
@@ -47,101 +46,22 @@ class Source(Growing, ABC):
     def gather(self, learner: Learner, interrupted: Callable[[], bool]) -> Transitions | None:
         """The data for one update, or None if `interrupted` first."""
 
+    def try_policy(self, learner: Learner, updates: int, interrupted: Callable[[], bool]) -> bool:
+        """Run a trial if one is due, and say whether the policy is the best so far."""
+        return False
+
+    def held_out(self, device: torch.device) -> HeldOut | None:
+        """Transitions to test a model on, if the settings allow evaluation."""
+        return self.env.held_out(device) if self.settings.eval_episodes else None
+
+    def prepare(self, learner: Learner) -> None:
+        """Read and check any further input, before training starts."""
+
+    def warnings(self) -> list[str]:
+        return []
+
     def close(self) -> None:
         """Release the environment."""
-
-
-class Rollouts(Source):
-    """The learner acts. Steps that no update has seen yet are part of the state."""
-
-    observations: Float[Tensor, "replica dim"]
-    running: Flags
-    ages: Int[Tensor, "replica"]
-    returns: Float[Tensor, "replica"]
-
-    def __init__(self, env: Environment, learner: Learner, settings: Settings) -> None:
-        super().__init__(env, learner, settings)
-        self.keep(
-            observations=self.return_sums.new_zeros(len(self.streams), self.task.observations.size),
-            running=self.episodes.bool(),
-            ages=self.episodes.clone(),
-            returns=self.return_sums.clone(),
-        )
-        self.clock = 0
-        self.pending: list[Transitions] = []
-        self._instances: Instances | None = None
-        self._stored_instances: dict[str, Any] | None = None
-
-    def finished(self) -> bool:
-        return not self.pending and super().finished()
-
-    def _opened(self) -> Instances:
-        if self._instances is None:
-            instances = self.env.open(self.streams)
-            if self._stored_instances is not None:
-                self.running = instances.restore(self._stored_instances, self.running)
-                if self.pending:
-                    last = self.pending[-1]
-                    cut = last.truncated | ~self.running[:, None]
-                    self.pending[-1] = last._replace(truncated=cut)
-            self._instances = instances
-        return self._instances
-
-    def gather(self, learner: Learner, interrupted: Callable[[], bool]) -> Transitions | None:
-        instances = self._opened()
-        while len(self.pending) < learner.steps_per_update:
-            if interrupted():
-                return None
-            active = self.within_budget()
-            if not active.any():
-                break
-            with torch.inference_mode():  # A third less overhead on each small operation.
-                self._step(instances, learner, active)
-        gathered, self.pending = Transitions.join(self.pending), []
-        return gathered
-
-    def _step(self, instances: Instances, learner: Learner, active: Flags) -> None:
-        starting = active & ~self.running
-        if starting.any():
-            self.observations = instances.reset(starting, self.episodes)
-            self.ages.masked_fill_(starting, 0)
-            self.returns.masked_fill_(starting, 0.0)
-            self.running.logical_or_(starting)
-        actions = learner.act(self.observations, self.clock)
-        step = instances.step(active, actions)
-        self.clock += 1
-        self.transitions.add_(step.taken)
-        self.ages.add_(step.taken)
-        self.returns.addcmul_(step.rewards, step.taken)
-        truncated = step.truncated
-        if self.settings.max_episode_steps is not None:
-            truncated = truncated | (self.ages >= self.settings.max_episode_steps)
-        row = (self.observations, actions, step.rewards, step.observations, step.terminated)
-        self.pending.append(Transitions(*(part[:, None] for part in (*row, truncated, step.taken))))
-        ended = (step.terminated | truncated) & step.taken
-        self.episodes.add_(ended)
-        self.return_sums.addcmul_(self.returns, ended)
-        self.running.masked_fill_(ended, False)
-        self.observations = step.observations
-        if step.failure is not None:
-            raise step.failure
-
-    def get_extra_state(self) -> dict[str, Any]:
-        return {
-            "clock": self.clock,
-            "pending": [step._asdict() for step in self.pending],
-            "instances": self._instances.state() if self._instances else self._stored_instances,
-        }
-
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.clock, self._stored_instances = state["clock"], state["instances"]
-        self.pending = [Transitions(**step) for step in state["pending"]]
-
-    def close(self) -> None:
-        if self._instances is not None:
-            self._stored_instances = self._instances.state()
-            self._instances.close()
-            self._instances = None
 
 
 class Samples(Source):

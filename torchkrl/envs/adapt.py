@@ -1,0 +1,48 @@
+"""Running a policy on another environment than the one that it learned on."""
+
+import torch
+from torch import Tensor
+
+from torchkrl.envs.base import Act, Task
+from torchkrl.errors import InputError
+from torchkrl.spaces import tensor
+
+
+def check_same_sizes(
+    ours: Task, theirs: Task, kinds: tuple[str, ...] = ("observations", "actions")
+) -> None:
+    for kind in kinds:
+        learned, offered = getattr(ours, kind), getattr(theirs, kind)
+        if learned.size != offered.size:
+            raise InputError(
+                f"The policy's {kind} are {list(learned.names)}, and the environment has "
+                f"{offered.size}. Name one with the same coordinates in the same order."
+            )
+
+
+def adapted(act: Act, ours: Task, theirs: Task) -> Act:
+    """Where the environment shows each angle as a cosine and then a sine, they are joined.
+
+    Actions are brought to the nearest that the environment allows.
+    """
+    seen, allowed = ours.observations, theirs.actions
+    joins = theirs.observations.size == seen.size + len(seen.angles)
+    check_same_sizes(ours, theirs, ("actions",) if joins else ("observations", "actions"))
+
+    def adapted_act(observations: Tensor) -> Tensor:
+        parts = list(observations.unbind(-1))
+        for dim in sorted(seen.angles) if joins else ():
+            cos, sin = parts[dim : dim + 2]
+            if (cos.hypot(sin) - 1).abs().max() > 0.5:
+                raise InputError(
+                    f"The environment's observations {dim} and {dim + 1} are not the cosine and "
+                    f"sine of {seen.names[dim]!r}. Wrap it so that it gives {list(seen.names)}."
+                )
+            parts[dim : dim + 2] = [torch.atan2(sin, cos)]
+        actions = act(torch.stack(parts, -1)).clamp(*allowed.bounds(observations.device))
+        if allowed.choices is None:
+            return actions
+        choices = tensor(allowed.choices, actions.device)
+        return choices[(actions[..., None, :] - choices).abs().sum(-1).argmin(-1)]
+
+    return adapted_act

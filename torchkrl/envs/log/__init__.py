@@ -1,0 +1,5 @@
+"""Transitions from CSV logs."""
+
+from torchkrl.envs.log.env import Log
+
+__all__ = ["Log"]

@@ -1,0 +1,137 @@
+"""From a world and its data to an agent: the region, the outlook, and the plan."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from torchkrl.envs import Transitions
+from torchkrl.envs.rewards import StateReward
+from torchkrl.gp import region
+from torchkrl.gp.agent import Agent, Outlook
+from torchkrl.gp.guide import Quadratic, linear_quadratic_values
+from torchkrl.gp.judge import best_in_imagination
+from torchkrl.gp.planner import Planner
+from torchkrl.gp.search import Search
+from torchkrl.gp.subsets import spread_out
+from torchkrl.gp.support import Support
+from torchkrl.gp.world import States, World
+from torchkrl.spaces import Space, wrap_axes
+from torchkrl.streams import Streams
+
+# Rewards and endings are blurred by this share of the spacing, so that none slips between points.
+BLUR = 0.3
+# Passing a side of the box by its whole width costs this share of the range of returns.
+TOLL = 0.3
+GRID_DIMS, MOST_PER_AXIS = 2, 200
+# Imagined episodes that judge a value function, from each kind of start.
+STARTS = 5
+GOOD_SHARE, RESTRAINTS = 0.2, (0.3, 0.02, 3.0)
+
+
+@dataclass(frozen=True)
+class Planning:
+    """The settings of planning. `box` is the state space, where a simulator defines one."""
+
+    gamma: float
+    support: str
+    support_points: int
+    value_step: str
+    iterations: int
+    planning: Search
+    acting: Search
+    box: Space | None
+
+    def on_grid(self, dims: int) -> bool:
+        return self.support == "grid" or (self.support == "auto" and dims <= GRID_DIMS)
+
+    def per_axis(self, dims: int) -> int:
+        return min(max(int(self.support_points ** (1 / dims) + 1e-9), 3), MOST_PER_AXIS)
+
+    def agent(
+        self,
+        world: World,
+        data: Transitions,
+        streams: Streams,
+        *,
+        distrust: float = 0.0,
+        previous: Agent | None = None,
+    ) -> tuple[Agent, Planner]:
+        """Plan, starting from the values of `previous`."""
+        seen = world.coordinates.states(torch.cat([data.states, data.next_states]))
+        support = self._support(world, seen, streams)
+        outlook = self._outlook(world, support, data, distrust)
+        planner = Planner(outlook, support, self.planning, self.gamma)
+        start, guides = None, []
+        if previous is not None and previous.world.coordinates.pairs == world.coordinates.pairs:
+            start = previous.plan.value.expected(support.points, torch.zeros_like(support.points))
+        if not support.is_grid:
+            guides = self._guides(planner, world, data)
+        judge = partial(
+            best_in_imagination, outlook, self.planning, self.gamma, _starts(world, data, support)
+        )
+        plan = planner.plan(self.value_step, self.iterations, start, guides, judge)
+        return Agent(outlook, plan, self.acting, self.gamma, _home(outlook.known, support)), planner
+
+    def _guides(self, planner: Planner, world: World, data: Transitions) -> list[Quadratic]:
+        """About the best states seen, and the actions taken there."""
+        points, angles = planner.support.points, list(planner.support.box.angles)
+        good = data.rewards >= data.rewards.quantile(1 - GOOD_SHARE)
+        states = world.coordinates.states(data.states[good])
+        best = states[data.rewards[good].argmax()]
+        centre = best + wrap_axes(states - best, angles).mean(0)
+        frame = Quadratic(centre, points.std(0).clamp(min=1e-300), angles, centre.diag())
+        search = self.planning
+        actions = (
+            2
+            * (planner.tried.flatten(0, 1) - data.actions[good].mean(0))
+            / (search.high - search.low).clamp(min=1e-300)
+        )
+        states = points.repeat_interleave(len(search.options), 0)
+        return linear_quadratic_values(
+            frame, states, actions, planner.outcomes, self.gamma, RESTRAINTS
+        )
+
+    def _support(self, world: World, seen: States, streams: Streams) -> Support:
+        box, count = self.box or region.planning_box(world, seen), self.support_points
+        if self.on_grid(box.size):
+            return Support.grid(box, self.per_axis(box.size), seen.device)
+        if self.box is None:
+            return region.scattered_support(
+                box, region.imagined_states(world, box, seen, streams), seen, count
+            )
+        cloud = box.spread(streams.uniform("cloud", 0, 10 * count, box.size)[0])
+        return region.scattered_support(box, cloud, seen[:0], count)
+
+    def _outlook(
+        self, world: World, support: Support, data: Transitions, distrust: float
+    ) -> Outlook:
+        box, horizon = support.box, 1 / (1 - self.gamma)
+        if isinstance(world.reward, StateReward):
+            rewards = world.reward(support.points)
+        else:
+            rewards = data.rewards.masked_fill(data.terminated, float(data.rewards.median()))
+        # The worst is not zero: where rewards are negative, that would be the best there is.
+        worst, best = map(
+            float, torch.cat([horizon * rewards, data.rewards[data.terminated]]).aminmax()
+        )
+        low, high = box.bounds(rewards.device)
+        known = Space(box.names, *region.open_sides(box, world), box.angles)
+        blur = (BLUR * support.spacing).square() * (self.value_step != "paper")
+        return Outlook(world, blur, known, TOLL * (best - worst) / (high - low), distrust, worst)
+
+
+def _starts(world: World, data: Transitions, support: Support) -> States:
+    """Where episodes began, other states seen, and points all over the support."""
+    states = world.coordinates.states(data.states)
+    sources = (states[~data.continues.roll(1)], states, support.points)
+    return torch.cat([rows[spread_out(len(rows), STARTS, rows.device)] for rows in sources])
+
+
+def _home(known: Space, support: Support) -> Space:
+    """A little inside the open sides."""
+    low, high = support.box.bounds(support.spacing.device)
+    inset: Tensor = support.spacing.minimum((high - low) / 10)
+    low, high = known.bounds(inset.device)
+    return Space(known.names, (low + inset).tolist(), (high - inset).tolist(), known.angles)

@@ -1,0 +1,170 @@
+"""Sparse least-squares TD, in policy iteration: Loth, Davy and Preux (2007), section III.A."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from torchkrl.envs import Transitions
+from torchkrl.errors import InputError, check_count, check_flag, check_number
+from torchkrl.kernels import Features, Gaussians, KernelExpansion, KernelSet, Scaling
+from torchkrl.lasso import EGD
+from torchkrl.learners.descent import bellman_columns, check_kernel, compile_descent, offer
+from torchkrl.learners.lookahead import LookaheadLearner
+from torchkrl.spaces import Space, tensor
+from torchkrl.streams import Streams
+
+# Of the mean diagonal entry, in the fixed-point solve.
+RIDGE = 1e-6
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class SparseLSTD(LookaheadLearner):
+    """Each batch of uniform states gets `iterations` rounds of greedy steps and evaluation.
+
+    The LASSO on k(s) - gamma k(s') minimises the Bellman residual, which noise biases. `refit`
+    then gives the chosen features the weights of the TD fixed point, which it does not.
+    """
+
+    name = "sparse_lstd"
+    offline = True
+
+    kernel: KernelSet = field(default_factory=Gaussians)
+    batch: int = 1000
+    iterations: int = 1
+    candidates: int = 300
+    max_features: int = 100
+    lambda_ratio: float = 0.003
+    refit: bool = True
+    step_size: float = 1.0
+
+    def check(self) -> None:
+        super().check()
+        check_kernel(self.kernel)
+        check_count("learner.batch", self.batch, most=20_000)
+        check_count("learner.iterations", self.iterations)
+        check_count("learner.candidates", self.candidates, most=20_000)
+        check_count("learner.max_features", self.max_features)
+        check_number("learner.lambda_ratio", self.lambda_ratio, "(0, 1)")
+        check_flag("learner.refit", self.refit)
+
+    def build(self) -> None:
+        self.build_values(self.kernel)
+        none = self.values.centres[:, :0]
+        self.states: Float[Tensor, "replica state dim"] = torch.nn.Buffer(none.clone())
+        self.rounds: Int[Tensor, ""] = torch.nn.Buffer(none.sum().long())
+
+    def warm_up(self) -> None:
+        compile_descent(self.device)
+
+    @property
+    def steps_per_update(self) -> int:
+        return self.batch
+
+    def update(self, transitions: Transitions) -> None:
+        """Only the states are used: the model says where the greedy action leads."""
+        # A short last batch is made up from the one before.
+        states = self.states = torch.cat([self.states, transitions.states], 1)[
+            :, -self.batch :
+        ].clone()
+        for _ in range(self.iterations):
+            rounds = int(self.rounds)
+            actions = torch.cat([self.controller()(part) for part in states.split(100, 1)], 1)
+            normal = self.model.draw_noise(self.streams, rounds + 1, states.shape[1])
+            next_states, rewards, terminated = self.model.step(states, actions, normal)
+            self._evaluate(
+                self.values, states, rewards, next_states, terminated, self.streams, rounds
+            )
+            self.rounds += 1
+
+    def _evaluate(
+        self,
+        values: KernelExpansion,
+        states: Tensor,
+        rewards: Tensor,
+        next_states: Tensor,
+        terminated: Tensor,
+        streams: Streams,
+        counter: int,
+    ) -> None:
+        offered, _ = offer(values, states, self.candidates, streams, counter)
+        features = values.features.join(offered)
+        mask = torch.cat([values.mask, torch.ones_like(offered.kinds, dtype=torch.bool)], 1)
+        columns = bellman_columns(
+            values.basis(features), states, next_states, terminated, self.gamma
+        )
+        result = EGD()(
+            columns,
+            rewards,
+            mask=mask,
+            lambda_ratio=self.lambda_ratio,
+            max_active=self.max_features,
+        )
+        values.assign(features, result.weights)
+        if self.refit:
+            self._fixed_point(values, states, rewards, next_states, terminated)
+
+    def _fixed_point(
+        self,
+        values: KernelExpansion,
+        states: Tensor,
+        rewards: Tensor,
+        next_states: Tensor,
+        terminated: Tensor,
+    ) -> None:
+        features: Features = values.features
+        basis, used = values.basis(features), values.mask[:, None]
+        now = basis(states) * used
+        columns = bellman_columns(basis, states, next_states, terminated, self.gamma) * used
+        tests = now * self.step_size + columns * (1 - self.step_size)
+        system = tests.mT @ columns
+        diagonal = system.diagonal(dim1=1, dim2=2)
+        ridge = RIDGE * diagonal.abs().sum(1, keepdim=True) / used.sum(2).clamp(min=1)
+        diagonal += torch.where(used[:, 0], ridge, 1.0)
+        values.assign(features, torch.linalg.solve(system, tests.mT @ rewards[..., None])[..., 0])
+
+    @torch.no_grad()
+    def evaluate_policy(
+        self,
+        states: ArrayLike,
+        rewards: ArrayLike,
+        next_states: ArrayLike,
+        terminated: ArrayLike | None = None,
+        angles: tuple[int, ...] = (),
+    ) -> Callable[[ArrayLike], np.ndarray]:
+        """The value function of the policy that made these [N, D] and [N] arrays.
+
+        It needs no environment and no training. `angles` indexes the coordinates that wrap.
+        """
+        now, gained, later = (
+            tensor(np.array(part), "cpu") for part in (states, rewards, next_states)
+        )
+        ended = gained.isnan() if terminated is None else tensor(np.array(terminated), "cpu").bool()
+        if (
+            now.ndim != 2
+            or later.shape != now.shape
+            or not gained.shape == ended.shape == now.shape[:1]
+        ):
+            raise InputError("states and next_states must be [N, D], rewards and terminated [N].")
+        if not len(now) or not all(part.isfinite().all() for part in (now, gained, later)):
+            raise InputError("The transitions are empty, or hold NaN or infinity.")
+        low, high = torch.cat([now, later]).aminmax(dim=0)
+        low[list(angles)], high[list(angles)] = -math.pi, math.pi
+        box = Space(
+            [""] * len(low), low.tolist(), torch.where(high > low, high, low + 1).tolist(), angles
+        )
+        values = KernelExpansion(self.kernel, Scaling.of(box, 1, "cpu"))
+        self._evaluate(
+            values, now[None], gained[None], later[None], ended[None], Streams.seeded(0, 1), 0
+        )
+
+        def value(points: ArrayLike) -> np.ndarray:
+            given = tensor(np.array(points), "cpu")
+            return values(given.reshape(1, -1, box.size)).reshape(given.shape[:-1]).numpy()
+
+        return value

@@ -1,0 +1,87 @@
+"""Figures of a GP agent: its values, its plan, and how far its model can be trusted."""
+
+import math
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+
+from torchkrl.gp.agent import Agent
+from torchkrl.gp.validation import ModelErrors
+from torchkrl.learners.base import Chart
+from torchkrl.plots.canvas import array, panels
+from torchkrl.plots.maps import sample, show
+
+MOST_ITERATIONS_SHOWN, MOST_ARROWS = 6, 700
+
+
+def value_by_iteration(agent: Agent) -> Figure:
+    """At the support points of a two-dimensional task."""
+    support, history = agent.plan.value.interpolator.support, array(agent.plan.history)
+    shown = sorted({*range(min(len(history), MOST_ITERATIONS_SHOWN - 1)), len(history) - 1})
+    figure, axes = panels(3, math.ceil(len(shown) / 3), sharex=True, sharey=True)
+    x, y = array(support.points).T
+    levels = np.linspace(history[shown].min(), history[shown].max() + 1e-9, 30)
+    for panel, iteration in zip(axes, shown, strict=False):
+        drawn = panel.tricontourf(x, y, history[iteration], levels)
+        title = f"after iteration {iteration}" if iteration else "at the start"
+        panel.set(title=title, xlabel=support.box.names[0], ylabel=support.box.names[1])
+    for panel in axes[len(shown) :]:
+        panel.set_axis_off()
+    figure.colorbar(drawn, ax=axes, label="value", format="%.3g")
+    return figure
+
+
+def transition_diagram(agent: Agent) -> Figure:
+    support = agent.plan.value.interpolator.support
+    points = support.points[:: math.ceil(len(support) / MOST_ARROWS)]
+    actions = agent.greedy(points)
+    mean, _ = agent.world.next_state(points, actions)
+    survival = array(agent.world(points, actions).survival)
+    figure, (axes,) = panels()
+    figure.set_size_inches(7, 5.5)
+    (x, y), (dx, dy), on = array(points).T, array(mean - points).T, survival >= 0.5
+    style = {"angles": "xy", "scale_units": "xy", "scale": 1, "width": 0.0025, "cmap": "coolwarm"}
+    arrows = axes.quiver(x[on], y[on], dx[on], dy[on], array(actions)[on, 0], **style)
+    figure.colorbar(arrows, label=agent.world.coordinates.actions.names[0])
+    if not on.all():
+        axes.plot(x[~on], y[~on], "kx", ms=3, label="the episode likely ends")
+        figure.legend(loc="outside lower center")
+    names = support.box.names
+    axes.set(title="the model's mean step under the policy", xlabel=names[0], ylabel=names[1])
+    return figure
+
+
+def return_distribution(agent: Agent, chart: Chart) -> Figure:
+    moments = sample(chart, lambda row: agent.return_moments(row[0])[None])
+    figure, (mean, deviation) = panels(2)
+    show(mean, chart, moments[..., 0], "mean")
+    show(deviation, chart, moments[..., 1].sqrt(), "standard deviation", cmap="magma")
+    figure.suptitle("the discounted return, as the model predicts it")
+    return figure
+
+
+def model_report(errors: ModelErrors, names: list[str]) -> Figure:
+    """A column for each coordinate: error against the baseline, and calibration."""
+    figure, axes = panels(len(names), 2)
+    nominal = torch.linspace(0, 0.999, 100, dtype=torch.float64, device=errors.rmse.device)
+    scores = errors.errors.abs() / errors.deviations.clamp(min=1e-300)
+    covered = (scores[:, None] <= torch.special.ndtri(0.5 + nominal / 2)[:, None]).double().mean(0)
+    steps = np.arange(1, len(errors.rmse) + 1)
+    for dim, name in enumerate(names):
+        error, calibration = axes[dim], axes[len(names) + dim]
+        for shift, rmse, label in (
+            (-0.2, errors.rmse, "model"),
+            (0.2, errors.baseline, "no change"),
+        ):
+            bars = error.bar(steps + shift, array(rmse[:, dim]), 0.4, label=label)
+            if len(steps) == 1:
+                error.bar_label(bars, fmt="%.3g")
+        error.set(title=name, xlabel="steps ahead", ylabel="held-out RMSE", xticks=steps)
+        error.legend(loc="upper left")
+        calibration.plot(array(nominal), array(covered[:, dim]), label="model")
+        calibration.plot([0, 1], [0, 1], "k:", label="ideal")
+        calibration.set(xlabel="width of the one-step interval", ylabel="share of outcomes inside")
+        calibration.set_title(f"95% intervals cover {float(errors.coverage[dim]):.0%}")
+        calibration.legend()
+    return figure

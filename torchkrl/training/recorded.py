@@ -1,0 +1,101 @@
+"""Feeding a learner from a log."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from torchkrl.envs import Log, Task, Transitions
+from torchkrl.envs.base import HeldOut
+from torchkrl.errors import InputError, check_choice
+from torchkrl.gp.subsets import MOST_CANDIDATES, spread_out
+from torchkrl.learners import Learner
+from torchkrl.training.settings import Settings
+from torchkrl.training.sources import Source
+
+# A long log keeps a row from each occupied cell of a grid with this many cells an axis.
+CELLS = 12
+# Without a holdout file, the log is cut into this many blocks, and every fifth is held out.
+BLOCKS = 20
+
+
+def thinned(data: Transitions) -> Transitions:
+    """At most `MOST_CANDIDATES` rows: an even share of all, and one from every rare corner."""
+    total, device = len(data.states), data.states.device
+    if total <= MOST_CANDIDATES:
+        return data
+    columns = torch.column_stack([data.states, data.actions, data.terminated])
+    low, high = columns.aminmax(dim=0)
+    levels = ((columns - low) / (high - low).clamp(min=1e-300) * (CELLS - 0.5)).floor()
+    names = levels @ torch.arange(1, columns.shape[1] + 1, dtype=low.dtype, device=device).sin()
+    cells, owner = names.unique(return_inverse=True)
+    everything = torch.arange(total, device=device)
+    firsts = everything[: len(cells)].scatter_reduce(
+        0, owner, everything, "amin", include_self=False
+    )
+    rare = firsts[spread_out(len(firsts), MOST_CANDIDATES // 2, device)]
+    rows = torch.cat([rare, spread_out(total, MOST_CANDIDATES // 2, device)]).unique()
+    kept = data.map(lambda column: column[rows])
+    return kept._replace(truncated=torch.ones_like(kept.truncated))
+
+
+def for_replicas(data: Transitions, learner: Learner) -> Transitions:
+    kept = thinned(data).map(lambda column: column.to(learner.device))
+    return kept.map(lambda column: column.expand(learner.replicas, *column.shape))
+
+
+def starting_log(given: Any, task: Task) -> Transitions:
+    """`given` is a log that a run wrote, or the settings of any other."""
+    seen, actions = task.observations, task.actions
+    settings: dict[str, Any] = {"state": seen.names, "action": actions.names, "reward": "reward"}
+    if not isinstance(given, dict):
+        given = {"path": given, "episode": "episode", "terminal": "terminal"}
+    for key in given:
+        check_choice("key in train.start_log", key, Log.__dataclass_fields__)
+    data = Log(**{"path": None} | settings | given).recorded[0]
+    if (data.states.shape[1], data.actions.shape[1]) != (seen.size, actions.size):
+        raise InputError(
+            f"train.start_log needs {seen.size} state and {actions.size} action columns, "
+            "in the environment's order."
+        )
+    return data
+
+
+class Recorded(Source):
+    """The log's transitions in one batch, or as many from its start as the budget allows."""
+
+    env: Log
+    exhausted: Bool[Tensor, ""]
+
+    def __init__(self, env: Log, learner: Learner, settings: Settings) -> None:
+        super().__init__(env, learner, settings)
+        if settings.transitions is None:
+            raise InputError("A log's budget is train.transitions. Leave out train.episodes.")
+        self.keep(exhausted=self.episodes.any())
+
+    def finished(self) -> bool:
+        return bool(self.exhausted) or super().finished()
+
+    def _budgeted(self) -> Transitions:
+        return self.env.recorded[0].map(lambda column: column[: self.settings.transitions])
+
+    def gather(self, learner: Learner, interrupted: Callable[[], bool]) -> Transitions:
+        data, used = self._budgeted(), int(self.transitions[0])
+        self.transitions.fill_(len(data.states))
+        self.episodes.fill_(int((~data.continues).sum()))
+        self.exhausted.fill_(len(data.states) == len(self.env.recorded[0].states))
+        return for_replicas(data.map(lambda column: column[used:]), learner)
+
+    def held_out(self, device: torch.device) -> HeldOut | None:
+        data, (_, apart) = self._budgeted(), self.env.recorded
+        if apart is not None:
+            return HeldOut(apart.map(lambda column: column.to(device)))
+        data = data.map(lambda column: column.to(device))
+        total = len(data.states)
+        held = torch.arange(total, device=device) * BLOCKS // total % 5 == 2
+        if not held.any():
+            return None
+        cut = data._replace(truncated=data.truncated | (held != held.roll(-1)))
+        return HeldOut(cut.map(lambda column: column[held]), thinned(cut.map(lambda c: c[~held])))

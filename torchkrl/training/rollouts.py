@@ -1,0 +1,141 @@
+"""Gathering transitions by acting in the environment."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from torchkrl.envs import Environment, Instances, Transitions
+from torchkrl.envs.base import Flags
+from torchkrl.errors import InputError
+from torchkrl.learners import Learner
+from torchkrl.training.recorded import for_replicas, starting_log
+from torchkrl.training.settings import Settings
+from torchkrl.training.sources import Source
+
+
+class Rollouts(Source):
+    """The learner acts. Steps that no update has seen yet are part of the state."""
+
+    observations: Float[Tensor, "replica dim"]
+    running: Flags
+    ages: Int[Tensor, "replica"]
+    returns: Float[Tensor, "replica"]
+
+    def __init__(self, env: Environment, learner: Learner, settings: Settings) -> None:
+        super().__init__(env, learner, settings)
+        self.keep(
+            observations=self.return_sums.new_zeros(len(self.streams), self.task.observations.size),
+            running=self.episodes.bool(),
+            ages=self.episodes.clone(),
+            returns=self.return_sums.clone(),
+        )
+        self.clock, self.primed = 0, False
+        self._primer: Transitions | None = None
+        self.pending: list[Transitions] = []
+        self.journal: list[Transitions] = []  # Every step, if the run writes a log.
+        self._instances: Instances | None = None
+        self._stored_instances: dict[str, Any] | None = None
+
+    def finished(self) -> bool:
+        return not self.pending and super().finished()
+
+    def prepare(self, learner: Learner) -> None:
+        if self.settings.start_log is not None and not self.primed:
+            if not learner.most_transitions < math.inf:
+                raise InputError(
+                    f"{learner.name} keeps no transitions, so it cannot start from a log. "
+                    "Leave out train.start_log, or use learner=gp_online."
+                )
+            self._primer = for_replicas(starting_log(self.settings.start_log, self.task), learner)
+
+    def opened(self) -> Instances:
+        if self._instances is None:
+            instances = self.env.open(self.streams)
+            if self._stored_instances is not None:
+                self.lost(self.running & ~instances.restore(self._stored_instances, self.running))
+            self._instances = instances
+        return self._instances
+
+    def abandon(self, which: Flags) -> None:
+        """End these replicas' episodes as a time limit would."""
+        self._finish(which)
+        for steps in (self.pending, self.journal):
+            if steps:
+                cut = steps[-1].truncated.clone()
+                cut[:, -1] |= which
+                steps[-1] = steps[-1]._replace(truncated=cut)
+
+    def lost(self, which: Flags) -> None:
+        """These episodes could not be restored."""
+        self.abandon(which)
+
+    def _finish(self, ended: Flags) -> None:
+        self.episodes.add_(ended)
+        self.return_sums.addcmul_(self.returns, ended)
+        self.running.masked_fill_(ended, False)
+
+    def gather(self, learner: Learner, interrupted: Callable[[], bool]) -> Transitions | None:
+        if self._primer is not None:
+            primer, self._primer, self.primed = self._primer, None, True
+            return primer
+        instances, wanted = self.opened(), learner.steps_per_update
+        while len(self.pending) < wanted and (active := self.within_budget()).any():
+            if interrupted():
+                return None
+            self.step(instances, learner.act, active)
+        gathered, self.pending = Transitions.join(self.pending), []
+        return gathered
+
+    @torch.inference_mode()  # A third less overhead on each small operation.
+    def step(
+        self, instances: Instances, act: Callable[[Tensor, int], Tensor], active: Flags
+    ) -> None:
+        starting = active & ~self.running
+        if starting.any():
+            self.observations = instances.reset(starting, self.episodes)
+            self.ages.masked_fill_(starting, 0)
+            self.returns.masked_fill_(starting, 0.0)
+            self.running.logical_or_(starting)
+        actions = act(self.observations, self.clock)
+        step = instances.step(active, actions)
+        self.clock += 1
+        self.transitions.add_(step.taken)
+        self.ages.add_(step.taken)
+        self.returns.addcmul_(step.rewards, step.taken)
+        truncated = step.truncated
+        if self.settings.max_episode_steps is not None:
+            truncated = truncated | (self.ages >= self.settings.max_episode_steps)
+        row = (self.observations, actions, step.rewards, step.observations, step.terminated)
+        self.pending.append(Transitions(*(part[:, None] for part in (*row, truncated, step.taken))))
+        if self.settings.write_log:
+            self.journal.append(self.pending[-1])
+        self._finish((step.terminated | truncated) & step.taken)
+        self.observations = step.observations
+        if step.failure is not None:
+            raise step.failure
+
+    def get_extra_state(self) -> dict[str, Any]:
+        self.journal = [Transitions.join(self.journal)] if self.journal else []
+        return {
+            "clock": self.clock,
+            "primed": self.primed,
+            "pending": [step._asdict() for step in self.pending],
+            "journal": [steps._asdict() for steps in self.journal],
+            "instances": self._instances.state() if self._instances else self._stored_instances,
+        }
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.clock, self._stored_instances = state["clock"], state["instances"]
+        self.primed = state["primed"]
+        self.pending = [Transitions(**step) for step in state["pending"]]
+        self.journal = [Transitions(**steps) for steps in state["journal"]]
+
+    def close(self) -> None:
+        if self._instances is not None:
+            self._stored_instances = self._instances.state()
+            self._instances.close()
+            self._instances = None

@@ -5,7 +5,7 @@ from typing import Any
 
 # Names are imported on first use, so that the command line can answer --help without torch.
 _HOMES = {
-    "api": ["train", "resume", "evaluate", "load"],
+    "api": ["train", "resume", "evaluate", "load", "plot", "export_policy"],
     "errors": ["TorchKRLError", "InputError"],
     "lasso": ["EGD", "EGDResult", "Status"],
     "kernels": ["KernelSet", "Gaussians"],

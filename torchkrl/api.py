@@ -10,7 +10,7 @@ from torchkrl.errors import InputError, check_choice, check_count
 from torchkrl.learners import Learner
 from torchkrl.policies import Policy
 from torchkrl.training import checkpoint
-from torchkrl.training.folder import LAST, claimed
+from torchkrl.training.folder import LAST, claimed, write_atomically
 from torchkrl.training.metrics import cell
 from torchkrl.training.run import Run
 from torchkrl.training.settings import KEYS, MAX_EVAL_EPISODES, Settings
@@ -110,3 +110,65 @@ def evaluate(
 def load(run: str | Path, replica: int = 0) -> Policy:
     """One replica's policy, on the CPU, from a run folder or a checkpoint file."""
     return Run.open(run, device="cpu").policy(replica)
+
+
+def plot(*runs: str | Path, out: str | Path | None = None) -> list[dict[str, Any]]:
+    """Draw a run's figures again, or compare the runs in several folders or a sweep's.
+
+    Writes into `out`, or else the first folder. Returns the comparison's table, if there is one.
+    """
+    from torchkrl.plots import draw_run
+    from torchkrl.plots.sweep import draw_sweep, find_runs
+
+    paths, first = [Path(run) for run in runs], Path(runs[0])
+    if len(paths) == 1 and (first.is_file() or (first / LAST).exists()):
+        home = (
+            first
+            if first.is_dir()
+            else first.absolute().parents[first.parent.name == "checkpoints"]
+        )
+        draw_run(Run.open(first, device="cpu"), Path(out or home / "figures"))
+        return []
+    return draw_sweep(
+        find_runs(paths), Path(out or first / "figures"), Path(out or first) / "summary.csv"
+    )
+
+
+def export_policy(
+    run: str | Path,
+    format: str,
+    out: str | Path,
+    *,
+    max_features: int | None = None,
+    replica: int = 0,
+    env: Any = None,
+) -> dict[str, float]:
+    """Write a policy as "c", "onnx" or "torch". Returns what shrinking it cost, if it was shrunk.
+
+    That cost includes the return on the run's environment, or on `env`, unless evaluation is off.
+    """
+    from torchkrl import export
+
+    export.check_format(format)
+    if max_features is not None:
+        check_count("max_features", max_features, most=2000)
+    if Path(out).is_dir() or Path(out).suffix == ".ckpt":
+        raise InputError(f"{out} is a folder or a checkpoint. Give --out the name of a new file.")
+    opened = Run.open(run, device="cpu")
+    policy, cost = opened.policy(replica), {}
+    if not opened.updates:
+        raise InputError(f"{run} has learned nothing yet. Continue it with `torchkrl resume`.")
+    small = max_features is None or (
+        hasattr(policy.controller, "options")
+        and opened.learner.feature_counts()[replica] <= max_features
+    )
+    if not small and max_features is not None:
+        student, cost = export.shrink(opened.learner, replica, max_features)
+        episodes = opened.settings.eval_episodes or (Settings.eval_episodes if env else 0)
+        if episodes and (env or opened.env.is_available()):
+            for name, act in (("return_before", policy.controller), ("return_after", student)):
+                measures = opened.evaluate(episodes, env and _environment(env), act)
+                cost[name] = float(measures["eval_return"])
+        policy = Policy(student, policy.task, policy.device)
+    write_atomically(Path(out), export.render(policy, format))
+    return cost

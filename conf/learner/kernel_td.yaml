@@ -2,7 +2,9 @@
 _target_: torchkrl.KernelTD
 gamma: 0.9
 action_levels: 3
-trace_decay: 0.9
 alpha: 0.77
 residual_ratio: 0.3
 lambda_ratio: 0.01
+candidates: 1000
+prune_every: null
+trace_decay: 0.9

@@ -19,6 +19,23 @@ def describe_measures(measures: dict[str, list[float | None]]) -> str:
     return "\n".join(lines)
 
 
+def describe_table(rows: list[dict[str, Any]]) -> str:
+    """Aligned columns, with each mean's 95% interval beside it."""
+
+    def text(row: dict[str, Any], name: str) -> str:
+        value, half = row[name], row.get(f"{name}_ci95")
+        return (
+            value
+            if isinstance(value, str)
+            else f"{value:.5g}" + (f" +- {half:.2g}" if half else "")
+        )
+
+    names = [name for name in rows[0] if not name.endswith("_ci95")] if rows else []
+    columns = [[name, *(text(row, name) for row in rows)] for name in names]
+    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
+    return "".join("  ".join(line).rstrip() + "\n" for line in zip(*padded, strict=True))
+
+
 def describe_model(summary: dict[str, Any]) -> list[str]:
     if "model_rmse" not in summary:
         return []

@@ -25,13 +25,42 @@ class Refusal(BaseException):
 
 def job(config: DictConfig) -> None:
     """Train one run, alone or as part of a sweep."""
+    own = HydraConfig.get()
     try:
+        _share_the_machine(config)
         _train(config)
-    except (TorchKRLError, OmegaConfBaseException) as error:
-        explained = error if isinstance(error, TorchKRLError) else InputError(_explain(error))
-        if HydraConfig.get().mode == RunMode.RUN:
-            raise Refusal(explained) from error
-        raise explained from None
+    except Exception as error:
+        if isinstance(error, OmegaConfBaseException):
+            error = InputError(_explain(error))
+        if own.mode == RunMode.MULTIRUN:
+            _note_failure(error)
+        elif isinstance(error, TorchKRLError):
+            raise Refusal(error) from None
+        raise error
+
+
+def _note_failure(error: Exception) -> None:
+    """Hydra finishes the other jobs, and then reports the first failure alone."""
+    own = HydraConfig.get()
+    message = f"{' '.join(own.overrides.task)}: {error}"
+    print(f"torchkrl: Job {own.job.num} failed. {message}", file=sys.stderr)
+    folder = Path(own.runtime.output_dir)
+    if not (folder / "summary.json").exists():
+        with contextlib.suppress(OSError):
+            folder.mkdir(exist_ok=True)
+            (folder / "error.txt").write_text(message + "\n", "utf-8")
+
+
+def _share_the_machine(config: DictConfig) -> None:
+    """A job that runs beside others takes its share of the threads, and shows no bar."""
+    import torch
+
+    own = HydraConfig.get()
+    if own.mode == RunMode.MULTIRUN and own.runtime.choices["hydra/launcher"] != "basic":
+        config.report.progress = False
+        # joblib has set each worker's share already.
+        if "cpus_per_task" in own.launcher:
+            torch.set_num_threads(own.launcher.cpus_per_task or 1)
 
 
 def _train(config: DictConfig) -> None:

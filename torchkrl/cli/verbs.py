@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torchkrl
-from torchkrl.cli.display import describe_measures, describe_run
+from torchkrl.cli.display import describe_measures, describe_run, describe_table
 from torchkrl.errors import InputError, check_choice
 
 Option = tuple[tuple[str, ...], dict[str, Any]]
@@ -68,14 +68,52 @@ def resume(run: str, overrides: list[str]) -> None:
     print(describe_run(torchkrl.resume(run, **{names[key]: changes[key] for key in changes})))
 
 
-@verb(
-    RUN,
-    option("overrides", nargs="*", metavar="KEY=VALUE", help="such as env=gym env.id=Pendulum-v1"),
-    option("--episodes", type=int, metavar="N", help="episodes for each replica"),
-)
-def evaluate(run: str, overrides: list[str], episodes: int | None) -> None:
-    """Measure a run's policy, on its own environment or another."""
+OTHER_ENV = option("overrides", nargs="*", metavar="KEY=VALUE", help="such as env.id=Pendulum-v1")
+
+
+def _other_environment(overrides: list[str]) -> Any:
     from torchkrl.cli.train import compose_environment
 
-    env = compose_environment(overrides) if overrides else None
-    print(describe_measures(torchkrl.evaluate(run, episodes, env)))
+    return compose_environment(overrides) if overrides else None
+
+
+@verb(RUN, OTHER_ENV, option("--episodes", type=int, metavar="N", help="episodes for each replica"))
+def evaluate(run: str, overrides: list[str], episodes: int | None) -> None:
+    """Measure a run's policy, on its own environment or another."""
+    print(describe_measures(torchkrl.evaluate(run, episodes, _other_environment(overrides))))
+
+
+@verb(
+    option("runs", nargs="+", metavar="RUN_OR_SWEEP"),
+    option("--out", metavar="FOLDER", help="by default, the first folder given"),
+)
+def plot(runs: list[str], out: str | None) -> None:
+    """Draw a run's figures, or compare runs."""
+    print(f"{describe_table(torchkrl.plot(*runs, out=out))}Drawn in {out or runs[0]}")
+
+
+@verb(
+    RUN,
+    OTHER_ENV,
+    option("--format", required=True, help="c, onnx or torch"),
+    option("--out", required=True, metavar="PATH"),
+    option("--max-features", type=int, metavar="N", help="first shrink the policy to N features"),
+    option("--replica", type=int, default=0, metavar="I"),
+)
+def export(run: str, overrides: list[str], **options: Any) -> None:
+    """Write a policy as C99, ONNX or torch.export."""
+    cost = torchkrl.export_policy(run, env=_other_environment(overrides), **options)
+    lines = [f"{name:<14}{value:.5g}" for name, value in cost.items()]
+    print("\n".join([*lines, f"Wrote {options['out']}"]))
+
+
+@verb(
+    option("paper", help="loth2007 or rasmussen2003"),
+    option("--quick", action="store_true", help="few replicas and episodes, to try it out"),
+    option("--out", metavar="FOLDER", help="an earlier folder continues where it stopped"),
+)
+def reproduce(paper: str, quick: bool, out: str | None) -> None:
+    """Run a paper's experiments, draw its figures and test its claims."""
+    from torchkrl.cli.reproduce import reproduce_paper
+
+    print(reproduce_paper(paper, quick, out))

@@ -90,6 +90,10 @@ class Environment(Component, ABC):
     def held_out(self, device: torch.device) -> HeldOut | None:
         return None
 
+    def is_available(self) -> bool:
+        """Whether there is something to run episodes on."""
+        return True
+
     def default_budget(self) -> dict[str, int]:
         """A budget that takes the place of the learner's default."""
         return {}

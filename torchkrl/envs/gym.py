@@ -100,6 +100,9 @@ class Gym(Environment):
         stack.callback(env.close)
         return env
 
+    def is_available(self) -> bool:
+        return self.id is not None or self.source is not None
+
     def task(self) -> Task:
         return self._task
 

@@ -1,17 +1,20 @@
 """The swing-up task of Loth, Davy and Preux (2007), with Doya's equation."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchkrl.envs.base import Act, Measures
 from torchkrl.envs.integrate import runge_kutta
 from torchkrl.envs.rewards import CosineReward
 from torchkrl.envs.simulator import EVALUATION_SEED, Controls, Simulator, States
+from torchkrl.errors import check_count
 from torchkrl.spaces import Actions, Space, tensor, wrap
 
 GRAVITY, FRICTION, MAX_SPEED, STEP_SECONDS = 9.81, 0.01, 10.0, 0.1
@@ -22,7 +25,10 @@ STANDARD_STARTS = 100
 
 @dataclass(eq=False)
 class Pendulum(Simulator):
-    """angle'' = 9.81 sin(angle) - 0.01 speed + torque, with angle 0 upright and reward cos."""
+    """angle'' = 9.81 sin(angle) - 0.01 speed + torque, with angle 0 upright and reward cos.
+
+    `distractors` adds coordinates of pure noise, drawn anew at every step.
+    """
 
     name = "pendulum"
     measures = ("eval_return", "score")
@@ -31,6 +37,19 @@ class Pendulum(Simulator):
     symmetric = True
     state_reward = CosineReward(0)
 
+    distractors: int = 0
+
+    def __post_init__(self) -> None:
+        check_count("env.distractors", self.distractors, 0, 18)
+        own, ones = Pendulum.observations, [1.0] * self.distractors
+        names = [*own.names, *(f"noise{index}" for index in range(self.distractors))]
+        low, high = [*own.low, *(-one for one in ones)], [*own.high, *ones]
+        self.observations = Space(names, low, high, own.angles)  # type: ignore[misc]
+
+    @property
+    def process_noise(self) -> Sequence[float] | None:
+        return [0.0, 0.0, *[3**-0.5] * self.distractors] if self.distractors else None
+
     def move(self, states: States, actions: Controls) -> States:
         torque = actions[..., 0]
 
@@ -38,7 +57,8 @@ class Pendulum(Simulator):
             return torque.add(angle.sin(), alpha=GRAVITY).add(speed, alpha=-FRICTION)
 
         angle, speed = runge_kutta(acceleration, states[..., 0], states[..., 1], STEP_SECONDS, 2)
-        return torch.stack([wrap(angle), speed.clamp(-MAX_SPEED, MAX_SPEED)], -1)
+        moved = torch.stack([wrap(angle), speed.clamp(-MAX_SPEED, MAX_SPEED)], -1)
+        return pad(moved, (0, self.distractors)) if self.distractors else moved
 
     def evaluation_starts(
         self, episodes: int, device: torch.device
@@ -46,7 +66,8 @@ class Pendulum(Simulator):
         """In blocks of 100 angles and then 100 speeds; the first block is the standard set."""
         blocks = math.ceil(episodes / STANDARD_STARTS)
         draws = np.random.default_rng(EVALUATION_SEED).random((blocks, 2, STANDARD_STARTS))
-        return self.observations.spread(tensor(draws, device).mT.flatten(0, 1)[:episodes])
+        starts = Pendulum.observations.spread(tensor(draws, device).mT.flatten(0, 1)[:episodes])
+        return torch.cat([starts, super().evaluation_starts(episodes, device)[:, 2:]], 1)
 
     def evaluate(self, act: Act, replicas: int, episodes: int, device: torch.device) -> Measures:
         returns = super().evaluate(act, replicas, episodes, device)["eval_return"]

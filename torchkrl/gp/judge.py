@@ -11,7 +11,8 @@ from torchkrl.gp.search import Search
 from torchkrl.gp.value import ValueFunction
 from torchkrl.gp.world import Outcome, States
 
-MOST_STEPS = 100
+# The judge looks this many horizons ahead, since a slow drift costs little within one.
+HORIZONS, MOST_STEPS = 3, 300
 
 
 def best_in_imagination(
@@ -25,7 +26,7 @@ def best_in_imagination(
     states = starts.repeat(len(values), 1)
     first_rows = torch.arange(len(states), device=states.device) * options
     weight, returns = torch.ones_like(states[:, 0]), torch.zeros_like(states[:, 0])
-    for _ in range(min(round(3 / (1 - gamma)), MOST_STEPS)):
+    for _ in range(min(round(HORIZONS / (1 - gamma)), MOST_STEPS)):
         outcomes = predict_each(model, states, search.options.expand(len(states), -1, -1))
         parts = zip(
             values,
@@ -37,7 +38,7 @@ def best_in_imagination(
         rows = first_rows + backup(outcomes, future, gamma).view(-1, options).argmax(1)
         chosen = Outcome(*(part[rows] for part in outcomes))
         returns += weight * chosen.expected_reward
-        weight, states = weight * gamma * chosen.survival, chosen.mean
+        weight, states = weight * gamma ** (1 / HORIZONS) * chosen.survival, chosen.mean
     returns = returns.nan_to_num(-1e300, -1e300, -1e300).view(len(values), -1)
     regret = returns.max() - returns
     floor = regret.amin(0).median() + 1e-3 * regret.median() + 1e-300

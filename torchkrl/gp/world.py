@@ -83,7 +83,7 @@ class World:
             change, uncertainty = self.dynamics.predict(inputs)
         mean = wrap_axes(states + change, self.coordinates.space.angles)
         variance = uncertainty + self.dynamics.noise
-        doubt = (uncertainty / (self.dynamics.target_scale.square() + 1e-300)).mean(1)
+        doubt = (uncertainty / (self.dynamics.target_scale.square() + 1e-30)).mean(1)
         nothing = torch.zeros_like(doubt)
         outcome = Outcome(mean, variance, nothing, nothing + 1, nothing, doubt)
         for ending in self.endings:

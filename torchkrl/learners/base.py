@@ -20,11 +20,17 @@ from torchkrl.streams import Streams
 
 
 class Chart(NamedTuple):
-    """A finite box to draw a policy over, the centres in it, and its points as observations."""
+    """A finite box in which to draw or shrink a policy, and the policy's centres in it.
+
+    `observe` turns its points into observations. `typical` points show which part of the box
+    matters, and `move` is the learner's model, from observations and actions to observations.
+    """
 
     space: Space
     centres: Float[Tensor, "centre dim"]
     observe: Callable[[Tensor], Tensor] = lambda points: points
+    typical: Float[Tensor, "point dim"] | None = None
+    move: Callable[[Tensor, Tensor], Tensor] | None = None
 
 
 @dataclass(eq=False, repr=False)

@@ -141,7 +141,13 @@ class GPLearner(Learner):
         if (agent := self.agents[replica]) is None:
             return None
         support = agent.interpolator.support
-        return Chart(support.box, support.points, agent.world.coordinates.observe)
+        world, coordinates = agent.world, agent.world.coordinates
+
+        def move(observations: Tensor, actions: Tensor) -> Tensor:
+            mean = world(coordinates.states(observations), actions, sure=True).mean
+            return coordinates.observe(support.box.clamped(mean))
+
+        return Chart(support.box, support.points, coordinates.observe, support.points, move)
 
     def findings(self, held_out: Callable[[], HeldOut | None]) -> dict[str, Any]:
         agents = [agent for agent in self.agents if agent]

@@ -16,7 +16,7 @@ from torchkrl.kernels.expansion import SHARED
 from torchkrl.learners.base import Chart, Learner
 from torchkrl.learners.descent import Columns, check_descent, compile_descent, grow
 from torchkrl.learners.returns import discounted_sums, temporal_differences
-from torchkrl.policies.greedy_q import GreedyQ
+from torchkrl.policies.sparse import GreedyQ
 from torchkrl.spaces import Space
 
 # Replay draws stretches of this many consecutive steps.
@@ -178,8 +178,10 @@ class KernelQ(Learner):
             return None
         low, high = seen.aminmax(dim=0)
         high = torch.where(high > low, high, low + 1)
-        space = Space(self.task.observations.names, low.tolist(), high.tolist())
-        return Chart(space, self.worths.centres[replica][self.worths.mask[replica]])
+        space = Space(
+            self.task.observations.names, low.tolist(), high.tolist(), self.task.observations.angles
+        )
+        return Chart(space, self.worths.centres[replica][self.worths.mask[replica]], typical=seen)
 
     def get_extra_state(self) -> dict[str, Any]:
         return {"memory": self.memory._asdict(), "updates": self.updates}

@@ -58,6 +58,8 @@ class LookaheadLearner(Learner):
         return self.values.mask.sum(1)
 
     def chart(self, replica: int) -> Chart:
-        return Chart(
-            self.task.observations, self.values.centres[replica][self.values.mask[replica]]
+        space, centres = (
+            self.task.observations,
+            self.values.centres[replica][self.values.mask[replica]],
         )
+        return Chart(space, centres, move=lambda *step: space.clamped(self.model.move(*step)))

@@ -11,37 +11,32 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from torchkrl.envs import Transitions
-from torchkrl.errors import InputError, check_count, check_flag, check_number
-from torchkrl.kernels import Features, Gaussians, KernelExpansion, KernelSet, Scaling
+from torchkrl.errors import InputError, check_count, check_number
+from torchkrl.kernels import Gaussians, KernelExpansion, KernelSet, Scaling
 from torchkrl.lasso import EGD
 from torchkrl.learners.descent import bellman_columns, check_kernel, compile_descent, offer
 from torchkrl.learners.lookahead import LookaheadLearner
 from torchkrl.spaces import Space, tensor
 from torchkrl.streams import Streams
 
-# Of the mean diagonal entry, in the fixed-point solve.
-RIDGE = 1e-6
-
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class SparseLSTD(LookaheadLearner):
     """Each batch of uniform states gets `iterations` rounds of greedy steps and evaluation.
 
-    The LASSO on k(s) - gamma k(s') minimises the Bellman residual, which noise biases. `refit`
-    then gives the chosen features the weights of the TD fixed point, which it does not.
+    The LASSO on k(s) - gamma k(s') minimises the Bellman residual, so noise biases the values.
     """
 
     name = "sparse_lstd"
     offline = True
 
     kernel: KernelSet = field(default_factory=Gaussians)
+    gamma: float = 0.85
     batch: int = 1000
-    iterations: int = 1
+    iterations: int = 3
     candidates: int = 300
-    max_features: int = 100
-    lambda_ratio: float = 0.003
-    refit: bool = True
-    step_size: float = 1.0
+    max_features: int = 60
+    lambda_ratio: float = 0.01
 
     def check(self) -> None:
         super().check()
@@ -51,7 +46,6 @@ class SparseLSTD(LookaheadLearner):
         check_count("learner.candidates", self.candidates, most=20_000)
         check_count("learner.max_features", self.max_features)
         check_number("learner.lambda_ratio", self.lambda_ratio, "(0, 1)")
-        check_flag("learner.refit", self.refit)
 
     def build(self) -> None:
         self.build_values(self.kernel)
@@ -106,27 +100,6 @@ class SparseLSTD(LookaheadLearner):
             max_active=self.max_features,
         )
         values.assign(features, result.weights)
-        if self.refit:
-            self._fixed_point(values, states, rewards, next_states, terminated)
-
-    def _fixed_point(
-        self,
-        values: KernelExpansion,
-        states: Tensor,
-        rewards: Tensor,
-        next_states: Tensor,
-        terminated: Tensor,
-    ) -> None:
-        features: Features = values.features
-        basis, used = values.basis(features), values.mask[:, None]
-        now = basis(states) * used
-        columns = bellman_columns(basis, states, next_states, terminated, self.gamma) * used
-        tests = now * self.step_size + columns * (1 - self.step_size)
-        system = tests.mT @ columns
-        diagonal = system.diagonal(dim1=1, dim2=2)
-        ridge = RIDGE * diagonal.abs().sum(1, keepdim=True) / used.sum(2).clamp(min=1)
-        diagonal += torch.where(used[:, 0], ridge, 1.0)
-        values.assign(features, torch.linalg.solve(system, tests.mT @ rewards[..., None])[..., 0])
 
     @torch.no_grad()
     def evaluate_policy(

@@ -6,6 +6,8 @@ from matplotlib.figure import Figure
 from torchkrl.plots.canvas import array, panels
 from torchkrl.training.run import Run
 
+# Measures of progress, the most telling first.
+MEASURES = ("score", "eval_return", "train_return")
 LABELS = {
     "score": "score (0 random, 1 optimal)",
     "eval_return": "evaluation return",
@@ -16,7 +18,7 @@ LABELS = {
 
 def best_measure(run: Run) -> str | None:
     """The most telling measure of progress that this run recorded."""
-    for name in ("score", "eval_return", "train_return"):
+    for name in MEASURES:
         if name in run.metrics.columns and not run.metrics.column(name).isnan().all():
             return name
     return None

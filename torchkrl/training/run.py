@@ -53,11 +53,16 @@ class Run:
         return self.learner.policy(replica)
 
     @torch.no_grad()
-    def evaluate(self, episodes: int, env: Environment | None = None) -> Measures:
-        act: Act = self.learner.controller()
+    def evaluate(
+        self, episodes: int, env: Environment | None = None, single: Act | None = None
+    ) -> Measures:
+        """Of all replicas or of a `single` controller, on the run's environment or on `env`."""
+        act, replicas = (
+            (single, 1) if single else (self.learner.controller(), self.learner.replicas)
+        )
         if env is not None:
             act = adapted(act, self.learner.task, env.task())
-        return (env or self.env).evaluate(act, self.learner.replicas, episodes, self.device)
+        return (env or self.env).evaluate(act, replicas, episodes, self.device)
 
     def report_is_due(self) -> bool:
         """Every `eval.every` updates, and before that at powers of two, where curves are steep."""
@@ -107,6 +112,7 @@ class Run:
             "seed": int(self.settings.seed),
             **{name: [cell(name, value) for value in last[name].tolist()] for name in per_replica},
             "train_seconds": self.train_seconds,
+            "threads": torch.get_num_threads(),
             **self.findings,
         }
 

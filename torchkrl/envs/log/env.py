@@ -167,6 +167,9 @@ class Log(Environment):
     def task_from(self, observations: Space, actions: Actions) -> Task:
         return Task(observations, actions, None, self._goal_reward(), True, self.reward_function)
 
+    def is_available(self) -> bool:
+        return False
+
     def default_budget(self) -> dict[str, int]:
         return {"transitions": len(self.recorded[0].states)}
 

@@ -1,0 +1,3 @@
+# Gaussians on every one or two coordinates.
+defaults: [gauss, _self_]
+projections: 2

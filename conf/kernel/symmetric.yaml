@@ -1,0 +1,3 @@
+# k(c, s) + k(c, -s), for tasks where V(s) = V(-s).
+defaults: [gauss, _self_]
+symmetric: true

@@ -1,0 +1,78 @@
+"""The three export formats. Each maps flat float64 observations to flat float64 actions."""
+
+import io
+import logging
+import warnings
+from importlib.util import find_spec
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from torchkrl.errors import InputError, check_choice
+from torchkrl.export.c_source import c_source
+from torchkrl.policies import Controller, Policy
+
+FORMATS = ("c", "onnx", "torch")
+
+
+class Flat(nn.Module):
+    def __init__(self, controller: Controller) -> None:
+        super().__init__()
+        self.controller = controller
+
+    def forward(self, observation: Float[Tensor, "batch dim"]) -> Float[Tensor, "batch action"]:
+        return self.controller(observation[None])[0]
+
+
+def check_format(name: str) -> None:
+    check_choice("export format", name, FORMATS)
+    if name == "onnx" and not (find_spec("onnx") and find_spec("onnxscript")):
+        raise InputError("ONNX export needs the onnx extra: pip install onnx onnxscript")
+
+
+@torch.no_grad()
+def render(policy: Policy, name: str) -> bytes:
+    module = Flat(policy.controller).eval()
+    # torch.export would take a batch of one for a fixed size.
+    example = torch.zeros(2, policy.task.observations.size, dtype=torch.float64, device="cpu")
+    module(example)  # Fills the caches, which tracing then takes for constants.
+    if name == "c":
+        return c_source(module, policy, example[:1].clone()).encode()
+    batch = ({0: torch.export.Dim.DYNAMIC},)
+    program = torch.export.export(module, (example,), dynamic_shapes=batch, strict=False)
+    if name == "onnx":
+        return _onnx(program)
+    content = io.BytesIO()
+    torch.export.save(program, content)
+    return content.getvalue()
+
+
+def _atan2(sin: Tensor, cos: Tensor) -> Tensor:
+    """A float32 angle, corrected in float64 by the small turn that is left."""
+    rough = torch.atan2(sin.float(), cos.float()).double()
+    along = cos * rough.cos() + sin * rough.sin()
+    return rough + (sin * rough.cos() - cos * rough.sin()) / along.clamp(min=1e-30)
+
+
+def _erfc(x: Tensor) -> Tensor:
+    return 1 - x.float().erf().double()
+
+
+def _onnx(program: torch.export.ExportedProgram) -> bytes:
+    """onnxruntime has no float64 atan or erf."""
+    aten = torch.ops.aten
+    table = {
+        aten.atan2.default: lambda y, x: (
+            _atan2(y, x) if y.dtype == torch.float64 else NotImplemented
+        ),
+        aten.erfc.default: _erfc,
+    }
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It lists absent optional packages.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        names = {"input_names": ["observation"], "output_names": ["action"]}
+        onnx = torch.onnx.export(
+            program.run_decompositions(table), dynamo=True, verbose=False, **names
+        )  # type: ignore[arg-type]
+    assert onnx is not None
+    return onnx.model_proto.SerializeToString()

@@ -1,0 +1,155 @@
+"""A policy as a small kernel expansion: EGD picks the features that imitate it."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from torchkrl.errors import InputError
+from torchkrl.gp.coordinates import recognise_pairs
+from torchkrl.gp.subsets import informative_rows, spread_out
+from torchkrl.kernels import Features, Gaussians, KernelExpansion, Scaling
+from torchkrl.lasso import EGD
+from torchkrl.learners.base import Chart, Learner
+from torchkrl.policies import Controller
+from torchkrl.policies.sparse import GreedyQ, SparseActions
+from torchkrl.spaces import Actions, Space
+from torchkrl.streams import Streams
+
+Observations = Float[Tensor, "point dim"]
+
+WIDTHS = (0.04, 0.08, 0.16, 0.4)
+STATES, CENTRES = 2000, 300
+# Each round adds the states that the small policy reaches in the model, labelled by the large one.
+ROUNDS, ROLLOUTS, ROLLOUT_STEPS, STATES_PER_ROUND = 4, 60, 60, 800
+REFITS, RIDGE = 12, 1e-7
+
+
+@torch.no_grad()
+def shrink(learner: Learner, replica: int, most: int) -> tuple[Controller, dict[str, float]]:
+    """A controller of at most `most` features, and how far its actions are from the original's."""
+    teacher, actions, chart = (
+        learner.controller(replica),
+        learner.task.actions,
+        learner.chart(replica),
+    )
+    if chart is None:
+        raise InputError("This run has no trained policy to shrink. Resume it first.")
+    options = getattr(
+        teacher, "options", None if actions.choices is None else actions.options(0, "cpu")
+    )
+    outputs = actions.size if options is None else len(options)
+    if most < outputs:
+        raise InputError(
+            f"This policy has {outputs} outputs, so --max-features must be that or more."
+        )
+
+    def label(points: Observations) -> Tensor:
+        return torch.cat([teacher(part[None])[0] for part in points.split(256)])
+
+    streams = Streams.seeded(0, 1)
+    starts, held_out = (
+        _typical(chart, streams, "fit", STATES),
+        _typical(chart, streams, "test", STATES // 4),
+    )
+    states, chosen = starts, label(starts)
+    scaling = _scaling(learner.task.observations, starts)
+    for number in range(ROUNDS + 1):
+        expansion = _fit(scaling, states, _targets(chosen, actions, options), most)
+        student = (
+            SparseActions(expansion, *actions.bounds("cpu"))
+            if options is None
+            else GreedyQ(expansion, options)
+        )
+        if chart.move is None or number == ROUNDS:
+            break
+        reached = _reached(student, chart.move, starts.roll(7 * number, 0))
+        states, chosen = torch.cat([states, reached]), torch.cat([chosen, label(reached)])
+
+    errors = student(held_out[None])[0] - label(held_out)
+    cost = {"features": float(expansion.mask.sum())}
+    if options is None:
+        return student, cost | {"action_rmse": float(errors.square().mean().sqrt())}
+    return student, cost | {"same_action": float((errors == 0).all(1).double().mean())}
+
+
+def _typical(chart: Chart, streams: Streams, purpose: str, count: int) -> Observations:
+    """Draws near the chart's `typical` points, or else from all over its box."""
+    space = chart.space
+    if chart.typical is None:
+        return chart.observe(space.spread(streams.uniform(purpose, 0, count, space.size)[0]))
+    rows = (streams.uniform(purpose, 1, count)[0] * len(chart.typical)).long()
+    jitter = (
+        0.1 * chart.typical.std(0, correction=0) * streams.normal(purpose, 2, count, space.size)[0]
+    )
+    return chart.observe(space.clamped(chart.typical[rows] + jitter))
+
+
+def _scaling(space: Space, states: Observations) -> Scaling:
+    low, high = states.aminmax(dim=0)
+    span = torch.where(high > low, high - low, 1.0)
+    span[[*space.angles, *(dim for pair in recognise_pairs(space, states) for dim in pair)]] = (
+        math.tau
+    )
+    return Scaling((low + high)[None, None] / 2, span[None, None], space.angles)
+
+
+def _targets(
+    chosen: Tensor, actions: Actions, options: Tensor | None
+) -> Float[Tensor, "point output"]:
+    if options is not None:
+        return 2.0 * (chosen[:, None] == options).all(-1).double() - 1
+    low, high = actions.bounds("cpu")
+    return 2 * (chosen - low) / (high - low).clamp(min=1e-300) - 1
+
+
+def _reached(
+    student: Controller, move: Callable[[Tensor, Tensor], Tensor], starts: Observations
+) -> Observations:
+    path = [starts[spread_out(len(starts), ROLLOUTS, starts.device)]]
+    for _ in range(ROLLOUT_STEPS):
+        path.append(move(path[-1], student(path[-1][None])[0]))
+    states = torch.cat(path[1:])
+    return states[informative_rows(states / (states.std(0) + 1e-300), STATES_PER_ROUND)]
+
+
+def _fit(scaling: Scaling, states: Observations, targets: Tensor, most: int) -> KernelExpansion:
+    outputs = targets.shape[1]
+    expansion = KernelExpansion(Gaussians(WIDTHS), scaling, outputs)
+    offered = expansion.offer(states[None, informative_rows(scaling(states[None])[0], CENTRES)])
+    columns = expansion.basis(offered)(states[None])[0]
+    path = EGD()(
+        columns,
+        targets.T,
+        penalty=columns.norm(dim=0),
+        max_active=most // outputs,
+        lambda_ratio=1e-4,
+    )
+    weights = path.weights
+    for output, target in enumerate(targets.T):
+        used = weights[output] != 0
+        weights[output, used] = _saturating_fit(columns[:, used], target)
+    owners = torch.arange(outputs, device=states.device).repeat_interleave(columns.shape[1])
+    features = Features(
+        offered.centres.repeat(1, outputs, 1), offered.kinds.repeat(1, outputs), owners[None]
+    )
+    expansion.assign(features, weights.flatten()[None])
+    return expansion
+
+
+def _saturating_fit(columns: Tensor, target: Tensor) -> Tensor:
+    """Least squares in which passing a limit that the target is at costs nothing.
+
+    That lets smooth features switch sharply, as good controllers do.
+    """
+    counted, weights = torch.ones_like(target, dtype=torch.bool), None
+    for _ in range(REFITS):
+        gram = columns[counted].T @ columns[counted]
+        gram.diagonal().add_(RIDGE * len(columns))
+        solved = torch.linalg.solve(gram, columns[counted].T @ target[counted])
+        weights = solved if weights is None else (weights + solved) / 2
+        counted = (target.abs() < 1 - 1e-9) | (columns @ weights * target < 1)
+    assert weights is not None
+    return weights

@@ -1,0 +1,40 @@
+"""Controllers that are one sparse kernel expansion, and need no model."""
+
+from jaxtyping import Float
+from torch import Tensor
+
+from torchkrl.errors import InputError
+from torchkrl.kernels import KernelExpansion
+from torchkrl.policies.controller import Chosen, Controller, Observations, Values
+
+
+class GreedyQ(Controller):
+    """argmax_a Q(s, a), the first option winning a tie."""
+
+    options: Float[Tensor, "option action"]
+
+    def __init__(self, expansion: KernelExpansion, options: Tensor) -> None:
+        super().__init__()
+        self.expansion = expansion
+        self.register_buffer("options", options)
+
+    def forward(self, observations: Observations) -> Chosen:
+        return self.options[self.expansion(observations).argmax(-1)]
+
+    def value(self, observations: Observations) -> Values:
+        return self.expansion(observations).amax(-1)
+
+
+class SparseActions(Controller):
+    """Each output is an action, with -1 and 1 at its limits."""
+
+    def __init__(self, expansion: KernelExpansion, low: Tensor, high: Tensor) -> None:
+        super().__init__()
+        self.expansion, self.low, self.high = expansion, low, high
+
+    def forward(self, observations: Observations) -> Chosen:
+        share = (self.expansion(observations) + 1) / 2
+        return (self.low + (self.high - self.low) * share).clamp(self.low, self.high)
+
+    def value(self, observations: Observations) -> Values:
+        raise InputError("A shrunk policy has no value function. Load the run for that.")

@@ -40,6 +40,13 @@ report:
 hydra:
   # torchkrl writes .hydra/ itself, once it knows that the folder holds no other run.
   output_subdir: null
+  # Libraries' notes stay out of the output, and the launcher's stay in.
+  hydra_logging:
+    root:
+      level: WARNING
+    loggers:
+      hydra:
+        level: INFO
   job:
     chdir: false
   run:

@@ -21,8 +21,27 @@ class Case:
         return krl.train(self.learner, self.env, transitions=budget, **settings)
 
 
+SMALL_GP = {"support_points": 81, "iterations": 3, "planning_actions": 5, "acting_actions": 5}
+SHORT_PENDULUM = krl.Gym("Pendulum-v1", {"max_episode_steps": 15})
 CASES = {
     "kernel_td": Case(krl.KernelTD(kernel=krl.Gaussians([0.1, 0.15])), krl.Pendulum(), 120),
+    "residual_td": Case(
+        krl.ResidualTD(kernel=krl.Gaussians(symmetric=True), prune_every=2), krl.Pendulum(), 120
+    ),
+    "sparse_lstd": Case(
+        krl.SparseLSTD(kernel=krl.Gaussians(projections=2), batch=80, candidates=50),
+        krl.Pendulum(distractors=1),
+        80,
+    ),
+    "grid_td": Case(krl.GridTD(points_per_axis=7), krl.Pendulum(), 80),
+    "kernel_q": Case(krl.KernelQ(update_steps=50), krl.Gym("CartPole-v1"), 100),
+    "gp_policy_iteration": Case(krl.GPPolicyIteration(**SMALL_GP), krl.ParkOnHill(), 20),
+    "gp_online": Case(krl.GPOnline(**SMALL_GP, update_steps=10), SHORT_PENDULUM, 10),
+    "gp_online scattered": Case(
+        krl.GPOnline(**SMALL_GP, update_steps=30, gamma=0.9),
+        krl.Gym("CartPole-v1", {"max_episode_steps": 30}),
+        30,
+    ),
 }
 
 

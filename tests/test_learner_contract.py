@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 from cases import CASES, outcome, same_state
+from exported import RUNNERS, SUFFIXES
+from matplotlib.image import imread
 from watchers import no_stray_tensors
 
 import torchkrl
@@ -59,6 +61,35 @@ def test_the_summary_and_evaluate_agree(trained):
     assert summary["transitions"] == [2 * case.half] * 2
     assert min(summary["features"]) > 0
     assert torchkrl.evaluate(run.folder)["eval_return"] == pytest.approx(summary["eval_return"])
+
+
+@pytest.mark.parametrize("kind", RUNNERS)
+def test_an_export_acts_as_the_policy(trained, tmp_path, kind):
+    _, run = trained
+    points, path = observations(run, 200), tmp_path / f"policy.{SUFFIXES[kind]}"
+    torchkrl.export_policy(run.folder, kind, path, replica=1)
+    expected = run.policy(1).predict(points)[0].reshape(200, -1)
+    same = np.isclose(RUNNERS[kind](path, points, expected.shape[1]), expected, atol=1e-4)
+    assert same.mean() >= 0.98  # Rounding may settle a near-tie the other way.
+    assert len(np.unique(expected)) > 1
+
+
+def test_a_shrunk_policy_keeps_to_its_size(trained, tmp_path):
+    _, run = trained
+    cost = torchkrl.export_policy(run.folder, "c", tmp_path / "p.c", max_features=9)
+    assert cost["features"] <= 9
+    assert f"FEATURES = {cost['features']:.0f}," in (tmp_path / "p.c").read_text()
+    assert cost["return_before"] == pytest.approx(run.summary["eval_return"][0])
+    low, high = run.learner.task.actions.low, run.learner.task.actions.high
+    actions = RUNNERS["c"](tmp_path / "p.c", observations(run), len(low))
+    assert ((low <= actions) & (actions <= high)).all()
+
+
+def test_plot_draws_a_stored_run(trained, tmp_path):
+    torchkrl.plot(trained[1].folder, out=tmp_path)
+    figures = {path.stem: imread(path) for path in tmp_path.iterdir()}
+    assert figures.keys() >= {"learning_curve", "features", "value_and_policy"}
+    assert all(image.std() > 0.05 for image in figures.values())
 
 
 def test_an_odd_budget_is_not_exceeded(trained):

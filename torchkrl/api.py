@@ -155,7 +155,8 @@ def export_policy(
     if Path(out).is_dir() or Path(out).suffix == ".ckpt":
         raise InputError(f"{out} is a folder or a checkpoint. Give --out the name of a new file.")
     opened = Run.open(run, device="cpu")
-    policy, cost = opened.policy(replica), {}
+    policy = opened.policy(replica)
+    cost: dict[str, float] = {}
     if not opened.updates:
         raise InputError(f"{run} has learned nothing yet. Continue it with `torchkrl resume`.")
     small = max_features is None or (

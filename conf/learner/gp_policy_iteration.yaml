@@ -8,7 +8,7 @@ learner:
   _target_: torchkrl.GPPolicyIteration
   gamma: null
   support: auto
-  support_points: 441
+  support_points: null
   value_step: stabilised
   iterations: 10
   planning_actions: 41

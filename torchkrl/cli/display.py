@@ -48,8 +48,9 @@ def describe_model(summary: dict[str, Any]) -> list[str]:
         columns[f"{summary['multi_step_horizon']}-step RMSE"] = "multi_step_rmse"
         columns["no change "] = "multi_step_baseline_rmse"
     width = max(13, *map(len, summary["model_rmse"]))
+    used, given = summary["model_rows"][0], summary["transitions"][0]
     lines = [
-        f"The model uses {summary['model_rows'][0]:,} of {summary['transitions'][0]:,} transitions.",
+        f"The model uses {used:,} of {given:,} transitions.",
         f"{'held out':<{width}}" + "".join(f"{title.strip():>14}" for title in columns),
     ]
     for name in summary["model_rmse"]:

@@ -20,6 +20,10 @@ logger = logging.getLogger(__name__)
 FIRST_TRAINING_SEED = 2**20
 
 
+def _indices(flags: Flags) -> list[int]:
+    return [index for index, flag in enumerate(flags.tolist()) if flag]
+
+
 class GymInstances(Instances):
     """An environment's state cannot be saved in general, so this keeps how each was reached."""
 
@@ -39,7 +43,7 @@ class GymInstances(Instances):
 
     def reset(self, which: Flags, episodes: Int[Tensor, "replica"]) -> Float[Tensor, "replica dim"]:
         bits = self.streams.bits("reset", episodes.cpu().numpy())
-        for replica in np.flatnonzero(which.cpu().numpy()):
+        for replica in _indices(which):
             seed = self.seeds[replica] = FIRST_TRAINING_SEED + (int(bits[replica]) >> 34)
             first = self.observations[replica] = self.copies[replica].reset(seed)
             self.histories[replica] = [first], []
@@ -48,7 +52,7 @@ class GymInstances(Instances):
     def step(self, which: Flags, actions: Float[Tensor, "replica action"]) -> Step:
         chosen, failure = actions.cpu().numpy().copy(), None
         rewards, flags = np.zeros(len(chosen)), np.zeros((3, len(chosen)), bool)
-        for replica in np.flatnonzero(which.cpu().numpy()):
+        for replica in _indices(which):
             history = self.histories[replica]
             assert history is not None
             try:
@@ -72,7 +76,7 @@ class GymInstances(Instances):
 
     def restore(self, state: dict[str, Any], running: Flags) -> Flags:
         self.seeds, goes_on = list(state["seeds"]), running.cpu().numpy().copy()
-        for replica in np.flatnonzero(goes_on):
+        for replica in _indices(running):
             stored = state["histories"][replica]
             if stored is not None and self.replay:
                 seen, actions = (list(part.cpu().numpy()) for part in stored)

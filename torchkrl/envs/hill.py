@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -44,7 +45,8 @@ class ParkOnHill(Simulator):
 
     def __post_init__(self) -> None:
         check_choice("env.equation", self.equation, ["moore", "ernst"])
-        self._noise = list(self.noise) if isinstance(self.noise, list | tuple) else [self.noise] * 2
+        given: Any = self.noise
+        self._noise = list(given) if isinstance(given, list | tuple) else [given] * 2
         if len(self._noise) != 2:
             raise InputError(f"env.noise takes one number, or two for x and speed: {self.noise}.")
         for deviation in self._noise:

@@ -74,9 +74,8 @@ def _from_table(controller: GreedyQ | SparseActions) -> tuple[str, str]:
         )
     else:
         arrays, ending = arrays | {"low": controller.low, "high": controller.high}, WITHIN_LIMITS
-    data = [
-        f"enum {{ FEATURES = {len(centres)}, DIMS = {centres.shape[1]}, OUTPUTS = {expansion.outputs} }};"
-    ]
+    count, dims = centres.shape
+    data = [f"enum {{ FEATURES = {count}, DIMS = {dims}, OUTPUTS = {expansion.outputs} }};"]
     data += [table(name, array.flatten().tolist()) for name, array in arrays.items()]
     for name in ("kinds", "owners"):
         whole = table(name, getattr(expansion, name)[0].tolist())

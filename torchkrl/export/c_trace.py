@@ -84,7 +84,7 @@ class Writer(TorchDispatchMode):
             f"{step} * i{axis}" for axis, step in enumerate(strides) if step and shape[axis] > 1
         ]
         offset = value.storage_offset()
-        return f"{name}[{' + '.join(filter(None, [*steps, offset and str(offset), more])) or 0}]"
+        return f"{name}[{' + '.join(filter(None, [*steps, str(offset or ""), more])) or 0}]"
 
     def loop(self, shape: Sequence[int], statement: str) -> None:
         if all(shape):

@@ -4,6 +4,7 @@ import io
 import logging
 import warnings
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -70,9 +71,9 @@ def _onnx(program: torch.export.ExportedProgram) -> bytes:
     }
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It lists absent optional packages.
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        names = {"input_names": ["observation"], "output_names": ["action"]}
+        names: dict[str, Any] = {"input_names": ["observation"], "output_names": ["action"]}
         onnx = torch.onnx.export(
             program.run_decompositions(table), dynamo=True, verbose=False, **names
-        )  # type: ignore[arg-type]
+        )
     assert onnx is not None
     return onnx.model_proto.SerializeToString()

@@ -59,7 +59,7 @@ def model_warnings(found: dict[str, Any]) -> list[str]:
         if baseline > 0 and error > BETTER * baseline:
             said.append(
                 f"The model predicts {name!r} no better than 'no change' does ({error:.3g} against "
-                f"{baseline:.3g}). Check the columns, lengthen the step, or gather more varied data."
+                f"{baseline:.3g}). Check the columns, lengthen the step, or log more varied data."
             )
         if coverage < LEAST_COVERAGE:
             said.append(
@@ -68,7 +68,7 @@ def model_warnings(found: dict[str, Any]) -> list[str]:
             )
     if (share := found.get("share_outside_data", 0)) > LEAVES:
         said.append(
-            f"The policy leaves the data: {share:.0%} of its imagined steps are far from any logged "
-            "state, where the model only extrapolates. Try it with care, and log that region."
+            f"The policy leaves the data: {share:.0%} of its imagined steps are far from any "
+            "logged state, where the model only extrapolates. Take care, and log that region."
         )
     return said

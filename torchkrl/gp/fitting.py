@@ -14,9 +14,8 @@ from torchkrl.gp.minimise import minimise
 from torchkrl.gp.regression import Hyperparameters, Inputs, Outputs, trend_terms
 from torchkrl.spaces import tensor
 
-# For lengths, signal, trend and noise in standardised units. Shorter lengths let a fit to noisy
-# closed-loop data call everything noise.
-LOW, HIGH = (0.4, 1e-6, 1e-8, None), (100.0, 20.0, 20.0, 2.0)
+# Each tuple is for lengths, signal, trend and noise, in standardised units.
+LEAST_SIGNAL, LEAST_TREND, HIGH = 1e-6, 1e-8, (100.0, 20.0, 20.0, 2.0)
 # A weak log-normal prior settles what few points leave open.
 PRIOR_MEDIAN, PRIOR_LOG_SD = (3.0, 0.1, 0.03, 1e-3), (1.5, 4.0, 4.0, 6.0)
 # One start believes in a curved function, and one in a trend with noise.
@@ -83,6 +82,7 @@ def fit_hyperparameters(
     inputs: Inputs,
     targets: Outputs,
     degree: int,
+    least_length: float,
     least_noise: float,
     warm: Hyperparameters | None,
     restart: bool,
@@ -91,9 +91,8 @@ def fit_hyperparameters(
     dims, outputs = inputs.shape[1], targets.shape[1]
     sizes = [dims, 1, 1 + degree * dims, 1]
 
-    def per_parameter(values: tuple[float | None, ...]) -> Tensor:
-        filled = [least_noise if value is None else value for value in values]
-        repeated = [value for value, size in zip(filled, sizes, strict=True) for _ in range(size)]
+    def per_parameter(values: tuple[float, ...]) -> Tensor:
+        repeated = [value for value, size in zip(values, sizes, strict=True) for _ in range(size)]
         return tensor(repeated, inputs.device)
 
     starts = [per_parameter(start).expand(outputs, -1) for start in STARTS] if restart else []
@@ -105,7 +104,8 @@ def fit_hyperparameters(
     def loss(logs: Tensor) -> Tensor:
         return ((logs - centre) / deviation).square().sum(1) / 2 - evidence.at(logs.split(sizes, 1))
 
-    bounds = per_parameter(LOW).log(), per_parameter(HIGH).log()
+    low = least_length, LEAST_SIGNAL, LEAST_TREND, least_noise
+    bounds = per_parameter(low).log(), per_parameter(HIGH).log()
     logs, losses = minimise(
         loss, torch.cat(starts).log(), *bounds, ROUNDS if restart else WARM_ROUNDS
     )

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchkrl.envs import Task, Transitions
 from torchkrl.envs.rewards import GaussianReward, QuadraticReward, StateReward, call_reward
 from torchkrl.gp.coordinates import Coordinates, recognise_pairs
+from torchkrl.gp.crossvalidation import best_on_stretches
 from torchkrl.gp.region import planning_box
 from torchkrl.gp.regression import GaussianProcess, Hyperparameters, Inputs, Outputs
 from torchkrl.gp.subsets import informative_rows, spread_out
@@ -23,6 +24,8 @@ from torchkrl.streams import Streams
 FIT_ROWS = 250
 # With fewer rows than this, a warm start alone can stay in a poor optimum.
 RESTART_ROWS = 60
+# In input scales. Shorter lengths let a fit call everything noise. A log also tries a smooth fit.
+ROUGH, SMOOTH = 0.4, 4.0
 # Shares of the targets' variance. A reward's kinks and jumps need more slack than dynamics do.
 DYNAMICS_NOISE, REWARD_NOISE = 1e-6, 1e-3
 # How far a learned reward may go past the best and the worst seen, in their difference.
@@ -38,6 +41,7 @@ def fit_gp(
     least_noise: float = DYNAMICS_NOISE,
     most_rows: int = 5000,
     previous: GaussianProcess | None = None,
+    logged: bool = False,
 ) -> GaussianProcess:
     """Standardise, keep at most `most_rows`, and fit from `previous` or from scratch."""
     from torchkrl.gp.fitting import fit_hyperparameters  # Policies load without GPyTorch.
@@ -49,19 +53,26 @@ def fit_gp(
     inputs = (inputs - input_mean) / input_scale
     targets = torch.where(varies, (targets - target_mean) / target_scale, 0.0)
     kept = informative_rows(inputs, most_rows if varies.any() else 2)
-    inputs, targets = inputs[kept], targets[kept]
 
     warm = None
     if previous is not None and previous.inputs.shape[1:] == inputs.shape[1:]:
         old = previous.prior
         lengths = old.lengths * previous.input_scale / input_scale
         warm = Hyperparameters(lengths, old.signal, old.trend, old.noise)
-    rows = informative_rows(inputs, FIT_ROWS)
+    rows = kept[informative_rows(inputs[kept], FIT_ROWS)]
     restart = warm is None or len(rows) <= RESTART_ROWS
-    prior = fit_hyperparameters(inputs[rows], targets[rows], degree, least_noise, warm, restart)
-    return GaussianProcess(
-        inputs, targets, input_mean, input_scale, target_mean, target_scale, prior
-    )
+
+    def fitted(least_length: float) -> GaussianProcess:
+        prior = fit_hyperparameters(
+            inputs[rows], targets[rows], degree, least_length, least_noise, warm, restart
+        )
+        return GaussianProcess(
+            inputs[kept], targets[kept], input_mean, input_scale, target_mean, target_scale, prior
+        )
+
+    if not logged:
+        return fitted(ROUGH)
+    return best_on_stretches(fitted(ROUGH), fitted(SMOOTH), inputs, targets, least_noise)
 
 
 def learn_reward(
@@ -122,6 +133,7 @@ def learn_world(
         coordinates.input_scale(inputs),
         most_rows=most_rows,
         previous=previous.dynamics if previous else None,
+        logged=task.logged,
     )
     if pairs and isinstance(reward, GaussianReward | QuadraticReward):
         reward = _goal_in_states(reward, coordinates)

@@ -25,6 +25,8 @@ BLUR = 0.3
 # Passing a side of the box by its whole width costs this share of the range of returns.
 TOLL = 0.3
 GRID_DIMS, MOST_PER_AXIS = 2, 200
+# By default. A box that is guessed from the data has wide margins, and needs more points.
+BOXED_GRID_POINTS, OPEN_GRID_POINTS, SCATTERED_POINTS = 21**2, 35**2, 625
 # Imagined episodes that judge a value function, from each kind of start.
 STARTS = 5
 GOOD_SHARE, RESTRAINTS = 0.2, (0.3, 0.02, 3.0)
@@ -36,7 +38,7 @@ class Planning:
 
     gamma: float
     support: str
-    support_points: int
+    support_points: int | None
     value_step: str
     iterations: int
     planning: Search
@@ -46,8 +48,15 @@ class Planning:
     def on_grid(self, dims: int) -> bool:
         return self.support == "grid" or (self.support == "auto" and dims <= GRID_DIMS)
 
+    def count(self, dims: int) -> int:
+        if self.support_points is not None:
+            return self.support_points
+        if not self.on_grid(dims):
+            return SCATTERED_POINTS
+        return OPEN_GRID_POINTS if self.box is None else BOXED_GRID_POINTS
+
     def per_axis(self, dims: int) -> int:
-        return min(max(int(self.support_points ** (1 / dims) + 1e-9), 3), MOST_PER_AXIS)
+        return min(max(int(self.count(dims) ** (1 / dims) + 1e-9), 3), MOST_PER_AXIS)
 
     def agent(
         self,
@@ -94,7 +103,8 @@ class Planning:
         )
 
     def _support(self, world: World, seen: States, streams: Streams) -> Support:
-        box, count = self.box or region.planning_box(world, seen), self.support_points
+        box = self.box or region.planning_box(world, seen)
+        count = self.count(box.size)
         if self.on_grid(box.size):
             return Support.grid(box, self.per_axis(box.size), seen.device)
         if self.box is None:

@@ -68,6 +68,10 @@ class GaussianProcess:
         local = torch.bmm(terms, exponent).clamp_(min=-100.0).exp_()
         return torch.baddbmm(local, terms[..., : trend.shape[1]], trend)
 
+    def prior_variance(self, standardised: Inputs) -> Outputs:
+        prior = self.prior
+        return trend_terms(standardised, prior.degree).square() @ prior.trend.T + prior.signal
+
     @cached_property
     def factors(self) -> tuple[Float[Tensor, "output train train"], Tensor]:
         """L'^-1 for the covariance L L' of the targets, and the weights of the mean."""
@@ -98,9 +102,8 @@ class GaussianProcess:
         means, variances = [], []
         for part in self._chunks(inputs):
             covariance = self.covariance(part)
-            before = trend_terms(part, self.prior.degree).square() @ self.prior.trend.T
             explained = torch.bmm(covariance, whitener).square_().sum(-1).T
             means.append(torch.bmm(covariance, weights)[..., 0].T)
-            variances.append((before + self.prior.signal - explained).clamp_(min=0.0))
+            variances.append((self.prior_variance(part) - explained).clamp_(min=0.0))
         mean = torch.cat(means) * self.target_scale + self.target_mean
         return mean, torch.cat(variances) * self.target_scale.square()

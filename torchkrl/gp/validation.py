@@ -5,13 +5,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchkrl.envs import Transitions
+from torchkrl.gp.crossvalidation import Z_95
 from torchkrl.gp.subsets import spread_out
 from torchkrl.gp.world import World
 from torchkrl.records import record
 from torchkrl.spaces import wrap_axes
 
 MOST_ROWS, LONGEST_HORIZON, FEWEST_WINDOWS = 2000, 10, 5
-Z_95 = 1.959964
 
 
 @record
@@ -35,7 +35,8 @@ def model_errors(world: World, held_out: Transitions) -> ModelErrors:
     continues = held_out.continues
     rows = spread_out(len(continues), MOST_ROWS, continues.device)
     first = states = to_states(held_out.states[rows])
-    rmse, baseline, one_step = [], [], []
+    rmse, baseline = [], []
+    one_step: list[Tensor] = []
     for _ in range(LONGEST_HORIZON):
         truth = to_states(held_out.next_states[rows])
         mean, variance = world.next_state(states, held_out.actions[rows])

@@ -44,7 +44,7 @@ class GPLearner(Learner):
 
     gamma: float | None = None
     support: str = "auto"
-    support_points: int = 625
+    support_points: int | None = 625
     value_step: str = "stabilised"
     iterations: int = 10
     planning_actions: int = 9
@@ -58,7 +58,8 @@ class GPLearner(Learner):
         check_choice("learner.support", self.support, ["auto", "grid", "scattered"])
         check_choice("learner.value_step", self.value_step, VALUE_STEPS)
         check_choice("learner.reward", self.reward, ["auto", "learned"])
-        check_count("learner.support_points", self.support_points, 9, MOST_SUPPORT_POINTS)
+        if self.support_points is not None:
+            check_count("learner.support_points", self.support_points, 9, MOST_SUPPORT_POINTS)
         check_count("learner.model_points", self.model_points, 10, MOST_MODEL_POINTS)
         check_count("learner.iterations", self.iterations)
         check_count("learner.planning_actions", self.planning_actions, 3, 1001)
@@ -100,7 +101,7 @@ class GPLearner(Learner):
                     f"A grid on {dims} coordinates needs more than the limit of "
                     f"{MOST_SUPPORT_POINTS} support points. Use learner.support=scattered."
                 )
-        elif self.support_points**2 * options > MOST_WEIGHTS:
+        elif self.planning.count(dims) ** 2 * options > MOST_WEIGHTS:
             raise InputError(
                 f"With {options} actions to plan over, the limit is "
                 f"{math.isqrt(MOST_WEIGHTS // options)} scattered support points. "

@@ -21,7 +21,7 @@ class GPPolicyIteration(GPLearner):
     default_budget: ClassVar[dict[str, int]] = {"transitions": 50}
     offline = True
 
-    support_points: int = 441
+    support_points: int | None = None
     planning_actions: int = 41
     acting_actions: int = 41
     pessimism: float = 0.1

@@ -26,6 +26,7 @@ class GridTD(LookaheadLearner):
 
     name = "grid_td"
     kernel: KernelSet = field(default_factory=Gaussians)
+    gamma: float = 0.85
     points_per_axis: int = 15
     narrowing: float = 0.75
     step_size: float = 0.2

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from dataclasses import dataclass, field
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from torchkrl.envs import Transitions
@@ -77,9 +77,6 @@ class IncrementalTD(LookaheadLearner):
         )
         self.updates += 1
         if self.prune_every is not None:
-            self._remember_and_prune(transitions.states, valid.any(1))
-
-    def _remember_and_prune(self, states: Tensor, learning: Bool[Tensor, "replica"]) -> None:
-        self.visited = torch.cat([self.visited, states], 1)[:, -REMEMBERED:].clone()
-        if self.updates % self.prune_every == 0:
-            prune(self.values, self.visited, learning)
+            self.visited = torch.cat([self.visited, transitions.states], 1)[:, -REMEMBERED:].clone()
+            if self.updates % self.prune_every == 0:
+                prune(values, self.visited, valid.any(1))

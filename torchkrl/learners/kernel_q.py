@@ -65,7 +65,7 @@ class KernelQ(Learner):
         count = len(actions.choices) if actions.choices else self.action_levels**actions.size
         if count > MOST_OPTIONS:
             raise InputError(
-                f"kernel_q handles up to {MOST_OPTIONS} distinct actions, and this task has {count}. "
+                f"kernel_q handles up to {MOST_OPTIONS} actions, and this task has {count}. "
                 "Lower learner.action_levels, or use learner=gp_online."
             )
         self.options = actions.options(self.action_levels, self.device)

@@ -14,7 +14,7 @@ class ResidualTD(IncrementalTD):
     """Fits k(s_t) - gamma k(s_{t+1}) to delta_t. Like any residual method, noise biases it."""
 
     name = "residual_td"
-    residual_ratio: float = 0.7
+    residual_ratio: float = 0.5
 
     def columns(self, basis: Basis, transitions: Transitions) -> Columns:
         steps = transitions.states, transitions.next_states, transitions.terminated

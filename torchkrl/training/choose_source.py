@@ -30,13 +30,15 @@ def source_for(env: Environment, learner: Learner, settings: Settings) -> Source
                 f"{KEYS[name]} needs a learner that acts, and {learner.name} on {env.name} learns "
                 "from a fixed batch. Leave it out, or use learner=gp_online."
             )
-    return (Recorded if isinstance(env, Log) else Samples)(env, learner, settings)
+    if isinstance(env, Log):
+        return Recorded(env, learner, settings)
+    return Samples(env, learner, settings)
 
 
 def _check_budget(learner: Learner, settings: Settings, episode_steps: int) -> None:
     wanted = settings.transitions or (settings.episodes or 0) * episode_steps
     if wanted > learner.most_transitions:
         raise InputError(
-            f"{learner.name} keeps every transition, and its limit is {learner.most_transitions:,}; "
+            f"{learner.name} keeps every transition, up to {learner.most_transitions:,}, and "
             f"this run asks for {wanted:,}. Lower train.transitions or train.episodes."
         )

@@ -30,9 +30,8 @@ class Run:
         self, learner: Learner, env: Environment, settings: Settings, task: Task | None = None
     ) -> None:
         if settings.episodes is None and settings.transitions is None:
-            settings = dataclasses.replace(
-                settings, **env.default_budget() or learner.default_budget
-            )  # type: ignore[arg-type]
+            budget: dict[str, Any] = env.default_budget() or learner.default_budget
+            settings = dataclasses.replace(settings, **budget)
         self.env, self.settings = env, settings
         self.device = settings.torch_device()
         self.specs = {"learner": learner.spec(), "env": env.spec()}

@@ -27,7 +27,7 @@ class Settings:
     transitions: int | None = _setting(None, "train.transitions")
     max_episode_steps: int | None = _setting(None, "train.max_episode_steps", fixed=True)
     target_return: float | None = _setting(None, "train.target_return", fixed=True)
-    start_log: Any = _setting(None, "train.start_log", fixed=True)
+    start_log: Any = _setting(None, "train.start_log", fixed=True)  # noqa: RUF009
     trial_every: int = _setting(10, "trial.every", fixed=True)
     trial_episodes: int = _setting(2, "trial.episodes", fixed=True)
     eval_episodes: int = _setting(100, "eval.episodes")

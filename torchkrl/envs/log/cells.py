@@ -17,7 +17,7 @@ FRACTION = r"(?<=:\d\d)[.,](\d+)"
 
 
 def refuse(path: Path, column: pd.Series, wrong: pd.Series, problem: str) -> NoReturn:
-    row = wrong.idxmax()
+    row = int(wrong.idxmax())  # type: ignore[call-overload]
     raise InputError(f"{path}, row {row}, column {column.name!r}: {column[row]!r} {problem}")
 
 

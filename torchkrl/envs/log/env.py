@@ -140,7 +140,7 @@ class Log(Environment):
         data = Transitions(*map(torch.cat, zip(*parts, strict=True)))
         if len(data.states) < FEWEST_TRANSITIONS:
             raise InputError(
-                f"env.{key} gives {len(data.states)} transitions, and at least {FEWEST_TRANSITIONS} "
+                f"env.{key} gives {len(data.states)} transitions, and {FEWEST_TRANSITIONS} "
                 "are needed. Check env.episode and env.dt, or give a longer log."
             )
         if self.reward_function is not None:
@@ -156,7 +156,7 @@ class Log(Environment):
         for name, least, most, column in zip(self.action, low, high, logged.T, strict=True):
             if column.min() == column.max():
                 raise InputError(
-                    f"The action {name!r} never changes in the log, so its effect cannot be learned."
+                    f"The action {name!r} never changes in the log, so its effect is unknown."
                 )
             if least >= most:
                 raise InputError(f"env.action_low must be below env.action_high for {name!r}.")

@@ -1,6 +1,7 @@
 """From rows to transitions: resampling, and pairing within unbroken stretches alone."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +38,7 @@ def resampled(path: Path, rows: Rows, dt: float, angles: Sequence[int]) -> Rows:
     joined = rows.joined & (np.diff(rows.times, prepend=0.0) <= max(GAP * usual, dt))
     edges = [*np.flatnonzero(~joined), len(joined)]
     stretches = (
-        Rows(*(part[a:b] for part in rows)) for a, b in zip(edges, edges[1:], strict=False)
+        Rows(*(part[a:b] for part in rows)) for a, b in pairwise(edges)
     )
     parts = [_resampled_stretch(stretch, dt, angles) for stretch in stretches]
     return Rows(*map(np.concatenate, zip(*parts, strict=True)))

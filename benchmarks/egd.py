@@ -1,21 +1,17 @@
 """EGD beside scikit-learn and SPAMS, on the same problems to the same lambda."""
 
 import argparse
-import sys
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 import spams
 import torch
-from measure import added_megabytes, interleaved
 from sklearn.linear_model import lars_path
 from threadpoolctl import threadpool_limits
 
+from benchmarks.measure import added_megabytes, interleaved
+from tests.lasso_problems import kernel_problem, relative_gap
 from torchkrl import EGD
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from lasso_problems import relative_gap
 
 # problems, rows, columns, kernel width, steps
 SIZES = [(100, 40, 340, 0.15, 10), (1, 500, 2000, 0.1, 150), (1, 3000, 3000, 0.07, 200)]
@@ -27,13 +23,10 @@ Job = Callable[[], np.ndarray]
 def make(seed: int, count: int, rows: int, columns: int, width: float, steps: int) -> Problems:
     """Row-major Gaussian columns of unit norm, and the lambda at which each path takes `steps`."""
     rng = np.random.default_rng(seed)
-    points, centres = (torch.tensor(rng.uniform(-1, 1, (count, n, 2))) for n in (rows, columns))
-    x = torch.cdist(points, centres).square_().div_(-2 * width**2).exp_()
-    x /= x.norm(dim=1, keepdim=True)
-    y = (4 * points[..., 0]).sin() * (3 * points[..., 1]).cos()
-    y += torch.tensor(rng.normal(0, 0.1, y.shape))
-    knots = EGD()(x, y, max_steps=steps, return_path=True).path_lam
-    return x.numpy(), y.numpy(), knots[:, -2:].mean(1).numpy()
+    each = [kernel_problem(rng, rows, columns, width) for _ in range(count)]
+    x, y = map(np.stack, zip(*each, strict=True))
+    knots = EGD()(torch.tensor(x), torch.tensor(y), max_steps=steps, return_path=True).path_lam
+    return x, y, knots[:, -2:].mean(1).numpy()
 
 
 def ours(problems: Problems, backend: str, device: str = "cpu", threads: int = 1) -> Job:

@@ -4,9 +4,9 @@ import argparse
 
 import gymnasium
 import numpy as np
-from measure import interleaved, peak_megabytes
 
 import torchkrl
+from benchmarks.measure import interleaved, peak_megabytes
 
 STEPS = 20_000
 

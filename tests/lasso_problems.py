@@ -1,6 +1,7 @@
 """Seeded LASSO problems, and an optimality check that shares no code with the solver."""
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 
 def generic(rng):
@@ -32,6 +33,14 @@ def wide_kernels(rng):
     distance = ((points[:, None] - centres) ** 2).sum(-1)
     x = np.exp(-distance / (2 * rng.uniform(0.3, 2) ** 2))
     return x, np.sin(4 * points[:, 0]) + 0.1 * rng.normal(size=rows)
+
+
+def kernel_problem(rng, rows, columns, width):
+    """Gaussian columns of unit norm on the square, and a noisy wave."""
+    points, centres = rng.uniform(-1, 1, (rows, 2)), rng.uniform(-1, 1, (columns, 2))
+    x = np.exp(cdist(points, centres, "sqeuclidean") / (-2 * width**2))
+    y = np.sin(4 * points[:, 0]) * np.cos(3 * points[:, 1]) + 0.1 * rng.normal(size=rows)
+    return x / np.linalg.norm(x, axis=0), y
 
 
 def zero_targets(rng):

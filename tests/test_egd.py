@@ -1,7 +1,9 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
-from lasso_problems import FAMILIES, generic, relative_gap, zeros_and_ones
+from lasso_problems import FAMILIES, generic, kernel_problem, relative_gap, zeros_and_ones
 from sklearn.datasets import load_diabetes
 from sklearn.linear_model import lars_path
 from watchers import HostReads, no_stray_tensors
@@ -43,6 +45,30 @@ def test_the_duality_gap_closes_on_degenerate_problems(solve, family):
         assert (result.lam == lams).all()
         for weights, lam in zip(result.weights, lams, strict=True):
             assert relative_gap(x, y, weights, lam) < 1e-9
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "width"), [(40, 340, 0.15), (300, 500, 0.05), (300, 500, 0.4)]
+)
+def test_cached_products_follow_the_same_path_as_the_torch_back_end(rows, columns, width):
+    x, y = kernel_problem(np.random.default_rng(rows), rows, columns, width)
+    x = np.hstack([x, x[:, :50], -x[:, 20:70]])
+    lams = np.array([0.3, 0.02, 1e-3]) * np.abs(x.T @ y).max()
+    given = [torch.tensor(part) for part in (x, y, lams)]
+    cached, plain = (EGD(backend)(*given) for backend in ("numba", "torch"))
+    np.testing.assert_allclose(cached.weights.numpy() @ x.T, plain.weights.numpy() @ x.T, atol=1e-6)
+    for weights, lam in zip(cached.weights.numpy(), lams, strict=True):
+        assert relative_gap(x, y, weights, lam) < 1e-9
+
+
+def test_many_targets_share_their_features_and_no_square_matrix_is_made():
+    x, y = kernel_problem(np.random.default_rng(0), 400, 4000, 0.1)
+    EGD()(torch.ones(1, 1), torch.ones(1))
+    tracemalloc.start()  # It sees the arrays of NumPy and Numba.
+    EGD()(torch.tensor(x), torch.tensor(y).repeat(8, 1), max_steps=20)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert 8 * 8 * 4000 < peak < x.nbytes
 
 
 def test_a_tie_that_other_solvers_get_wrong(solve):

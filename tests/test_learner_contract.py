@@ -1,4 +1,6 @@
+import itertools
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -35,11 +37,29 @@ def test_a_replica_does_not_depend_on_the_others(trained):
     assert not np.allclose(alone.value(points), run.policy(1).value(points))
 
 
-def test_stop_and_resume_equals_an_unbroken_run(trained, tmp_path):
+def test_a_run_that_dies_in_its_last_update_resumes_to_the_unbroken_result(trained, tmp_path):
+    case, run = trained
+    kind, updates = type(case.learner), itertools.count(1)
+
+    def update(self, transitions, real=kind.update):
+        real(self, transitions)
+        if next(updates) == run.updates:
+            raise SystemExit
+
+    with mock.patch.object(kind, "update", update), pytest.raises(SystemExit):
+        case.train(out=tmp_path, checkpoint_seconds=0)
+    torchkrl.resume(tmp_path)
+    assert same_state(outcome(tmp_path), outcome(run.folder))
+
+
+def test_an_extended_run_equals_a_longer_one(trained, tmp_path):
     case, run = trained
     case.train(case.half, out=tmp_path)
     torchkrl.resume(tmp_path, transitions=2 * case.half)
-    assert same_state(outcome(tmp_path), outcome(run.folder))
+    extended, longer = outcome(tmp_path), outcome(run.folder)
+    assert same_state(extended["learned"], longer["learned"])
+    # A learner of one batch has reported on both budgets.
+    assert extended["rows"] == longer["rows"] or run.updates == 1
 
 
 def test_a_loaded_policy_acts_as_the_trained_one(trained):

@@ -83,8 +83,8 @@ class Writer(TorchDispatchMode):
         steps = [
             f"{step} * i{axis}" for axis, step in enumerate(strides) if step and shape[axis] > 1
         ]
-        offset = value.storage_offset()
-        return f"{name}[{' + '.join(filter(None, [*steps, str(offset or ""), more])) or 0}]"
+        offset = str(value.storage_offset() or "")
+        return f"{name}[{' + '.join(filter(None, [*steps, offset, more])) or 0}]"
 
     def loop(self, shape: Sequence[int], statement: str) -> None:
         if all(shape):

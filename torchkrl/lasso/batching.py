@@ -22,13 +22,16 @@ class BatchLayout:
 
     def fold(self, tensor: Tensor, *item: int) -> Tensor:
         """[broadcastable to batch, *item] -> [group, target, *item]"""
-        moved = tensor.expand((*self.batch, *item)).movedim(self.order, self._leading)
+        moved = tensor.expand((*self.batch, *item))
+        if self.order != self._leading:
+            moved = moved.movedim(self.order, self._leading)
         return moved.reshape(self.groups, self.targets, *item)
 
     def unfold(self, tensor: Tensor) -> Tensor:
         """[group, target, *item] -> [*batch, *item]"""
         shape = (*(self.batch[axis] for axis in self.order), *tensor.shape[2:])
-        return tensor.reshape(shape).movedim(self._leading, self.order)
+        tensor = tensor.reshape(shape)
+        return tensor if self.order == self._leading else tensor.movedim(self._leading, self.order)
 
     @property
     def _leading(self) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """The equi-gradient descent as a torch module: checks the input and picks a back end."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -91,7 +92,7 @@ class EGD(nn.Module):
             value = default if value is None else value
             return torch.as_tensor(value, dtype=dtype, device=features.device).detach()
 
-        floor = argument(lambda_min, 0.0)
+        floor, freezes = argument(lambda_min, 0.0), base_weights is not None
         penalty, base_weights = argument(penalty, 1.0), argument(base_weights, 0.0)
         mask = argument(mask, True, torch.bool)
         per_column = {"penalty": penalty, "mask": mask, "base_weights": base_weights}
@@ -108,6 +109,7 @@ class EGD(nn.Module):
             float(residual_ratio),
             int(max_active),
             int(max_steps),
+            freezes,
         )
         solve = self._solver(features.device)
         solved = solve(problems, 0)
@@ -140,9 +142,11 @@ def _with_path(
     knots = int(steps.max()) + 1 if steps.numel() else 1
     solved = solve(problems, knots)
     knot = torch.arange(knots, device=steps.device).minimum(steps[..., None])
+    path = solved.path_weights.take_along_dim(knot[..., None], 2)
+    at_end = (knot == steps[..., None])[..., None]
     return solved._replace(
         path_lam=solved.path_lam.take_along_dim(knot, 2),
-        path_weights=solved.path_weights.take_along_dim(knot[..., None], 2),
+        path_weights=solved.weights[:, :, None].where(at_end, path),
     )
 
 
@@ -187,16 +191,19 @@ def _batch_shape(
 
 
 def _check_values(lambda_min: Tensor, penalty: Tensor, base_weights: Tensor) -> None:
+    # The extremes are NaN if any entry is, and come from the device in one transfer.
+    parts = [part for part in (lambda_min, penalty, base_weights) if part.numel()]
+    if len(parts) < 3:
+        return
+    ends = torch.stack([end for part in parts for end in part.aminmax()]).tolist()
     rules = {
-        "lambda_min must be finite and at least 0": lambda_min.isfinite() & (lambda_min >= 0),
+        "lambda_min must be finite and at least 0": 0 <= ends[0] <= ends[1] < math.inf,
         "penalty must be finite and positive; leave a feature out with mask": (
-            (penalty > 0) & (penalty < torch.inf)
+            0 < ends[2] <= ends[3] < math.inf
         ),
-        "base_weights must be finite": base_weights.sum().isfinite(),
+        "base_weights must be finite": -math.inf < ends[4] <= ends[5] < math.inf,
     }
-    # One transfer from the device for all the rules.
-    kept = torch.stack([holds.all() for holds in rules.values()]).tolist()
-    for rule, holds in zip(rules, kept, strict=True):
+    for rule, holds in rules.items():
         if not holds:
             raise InputError(f"EGD {rule}.")
 

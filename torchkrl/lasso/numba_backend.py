@@ -1,8 +1,14 @@
 """The CPU back end: hands slices of the batch to the compiled descent, one per thread."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from importlib import import_module
+from typing import Any
 
+import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 
 from torchkrl.lasso.numba_descent import descend_slice
 from torchkrl.lasso.problem import Problems, Solutions
@@ -11,34 +17,58 @@ from torchkrl.lasso.problem import Problems, Solutions
 THREADED_ENTRIES = 200_000
 
 
+@cache
+def _blas() -> ThreadpoolController:
+    import_module("scipy.linalg.cython_blas")  # Numba's matrix products call this one.
+    return ThreadpoolController().select(user_api="blas")
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(os.cpu_count())
+
+
+def _array(value: Any) -> Any:
+    """Row-major, so that one compilation serves all; shared rows are kept once."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    array = value.numpy()
+    once = tuple(slice(None if step else 1) for step in array.strides[:2])
+    return np.ascontiguousarray(array[once])
+
+
 def solve(problems: Problems, knots: int) -> Solutions:
-    """Solve every problem, and record up to `knots` knots of each path."""
+    """Solve every problem, and record up to `knots` knots of each path.
+
+    The arrays are made by NumPy: torch would wake its own threads, which then spin beside ours.
+    """
     groups, targets, rows = problems.targets.shape
     columns = problems.features.shape[-1]
 
-    def zeros(*item: int, dtype: torch.dtype = torch.float64) -> torch.Tensor:
-        return problems.targets.new_zeros((groups, targets, *item), dtype=dtype)
+    def empty(*item: int, dtype: type = np.float64) -> Any:
+        return np.empty((groups, targets, *item), dtype)
 
-    solved = Solutions(
-        weights=zeros(columns),
-        lam=zeros(),
-        status=zeros(dtype=torch.int64),
-        steps=zeros(dtype=torch.int64),
-        gap=zeros(),
-        path_lam=zeros(knots),
-        path_weights=zeros(knots, columns),
+    answers = Solutions(
+        weights=empty(columns),
+        lam=empty(),
+        status=empty(dtype=np.int64),
+        steps=empty(dtype=np.int64),
+        gap=empty(),
+        path_lam=empty(knots),
+        path_weights=empty(knots, columns),
     )
-    # One memory layout means one compilation.
-    given = Problems._make(x.contiguous().numpy() if torch.is_tensor(x) else x for x in problems)
-    answers = Solutions._make(tensor.numpy() for tensor in solved)
+    features: Any = np.ascontiguousarray(problems.features.numpy())
+    given = Problems(features, *map(_array, problems[1:]))
+
     count = groups * targets
-    threads = min(torch.get_num_threads(), count)
-    if threads <= 1 or count * rows * columns < THREADED_ENTRIES:
-        descend_slice(given, answers, 0, 1)
-        return solved
-    with ThreadPoolExecutor(threads - 1) as pool:
+    threads = (
+        min(torch.get_num_threads(), count) if count * rows * columns >= THREADED_ENTRIES else 1
+    )
+    with _blas().limit(limits=1):
+        pool = _pool(os.getpid())
         others = [pool.submit(descend_slice, given, answers, i, threads) for i in range(1, threads)]
         descend_slice(given, answers, 0, threads)
         for other in others:
             other.result()
-    return solved
+    return Solutions._make(map(torch.from_numpy, answers))

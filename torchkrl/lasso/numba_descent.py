@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Int
 
+from torchkrl.lasso import numba_gram as gram
 from torchkrl.lasso.numba_linalg import (
     Matrix,
     Vector,
@@ -16,7 +17,7 @@ from torchkrl.lasso.numba_linalg import (
     remove_column,
     solve_gram,
 )
-from torchkrl.lasso.problem import PARALLEL, ROUNDING, SOLVED, Status
+from torchkrl.lasso.problem import PARALLEL, ROUGH, ROUNDING, SOLVED, Status
 
 Roles = Int[np.ndarray, "column"]
 CANDIDATE, ACTIVE, WAITING, EXCLUDED = range(4)
@@ -41,22 +42,23 @@ def entry_times(
 @compiled
 def earliest(times: Vector) -> int:
     """Of tied events the lowest index goes first, which keeps zero-length steps from cycling."""
-    best, time = 0, times[0]
-    for j in range(1, len(times)):
-        if times[j] < time:
-            best, time = j, times[j]
+    # Floats without a sign are ordered as their bits are, and a minimum of integers vectorises.
+    bits = times.view(np.int64)
+    least, best = bits[0], 0
+    for j in range(len(bits)):
+        least = min(least, bits[j])
+    while bits[best] != least:
+        best += 1
     return best
 
 
 @compiled
-def residual_time(residual: Vector, direction: Vector, goal: float) -> float:
-    """The least t with |residual - t direction|^2 = goal."""
-    excess = dot(residual, residual) - goal
+def residual_time(excess: float, speed: float, lam: float) -> float:
+    """When |r|^2 has fallen by `excess`. It falls by speed (lam^2 - (lam - t)^2)."""
     if excess <= 0.0:
         return 0.0
-    along = dot(residual, direction)
-    discriminant = along * along - dot(direction, direction) * excess
-    return excess / (along + np.sqrt(discriminant)) if discriminant > 0.0 else np.inf
+    needed = excess / speed
+    return needed / (lam + np.sqrt(lam * lam - needed)) if needed < lam * lam else np.inf
 
 
 @compiled
@@ -77,24 +79,24 @@ def optimality_gap(
     weights: Vector,
     lam: float,
     lam_0: float,
+    correlation: Vector,
 ) -> float:
-    """`EGDResult.gap`, from a fresh residual that shares no rounding with the descent."""
+    """`EGDResult.gap`, from a fresh `correlation` that shares no rounding with the descent."""
     if lam_0 == 0.0:
         return 0.0
     residual = targets.copy()
-    for j in range(len(weights)):
-        if weights[j] != 0.0:
-            for i in range(len(residual)):
-                residual[i] -= features[i, j] * weights[j]
-    correlation = np.empty(len(weights))
-    combine_rows(correlation, features, residual, len(residual))
+    used = np.nonzero(weights)[0]
+    for i in range(len(residual)):
+        for j in used:
+            residual[i] -= features[i, j] * weights[j]
+    combine_rows(correlation, features, np.arange(len(residual)), residual)
     largest = max(largest_ratio(correlation, penalty, role), lam)
     if lam < SOLVED * lam_0:
         return (largest - lam) / lam_0
     shrink = lam / largest
     gap = 0.5 * (1.0 - shrink) ** 2 * dot(residual, residual)
-    for j in range(len(weights)):
-        if weights[j] != 0.0 and role[j] != EXCLUDED:
+    for j in used:
+        if role[j] != EXCLUDED:
             gap += lam * penalty[j] * abs(weights[j]) - shrink * correlation[j] * weights[j]
     return abs(gap) / (0.5 * dot(targets, targets))
 
@@ -108,37 +110,48 @@ def initial_roles(mask: Bool[np.ndarray, "column"]) -> Roles:
 
 
 @compiled
-def descend(problems: Any, solved: Any, group: int, target: int) -> None:
-    """Follow one path to its first stop. The arguments are `Problems` and `Solutions` of arrays."""
+def own(array: Any, group: int, target: int) -> Any:
+    """A problem's entry, where an axis of length 1 is shared."""
+    return array[group % array.shape[0], target % array.shape[1]]
+
+
+@compiled
+def descend(problems: Any, solved: Any, group: int, target: int, cached: bool) -> bool:
+    """Follow one path to its first stop, and say whether it kept its accuracy.
+
+    `problems` and `solved` are `Problems` and `Solutions` of arrays. A `cached` descent works from
+    rows of X'X, and any other from a QR factor.
+    """
     at = (group, target)
-    features, targets, penalty = (
-        problems.features[group],
-        problems.targets[at],
-        problems.penalty[at],
-    )
-    base, weights = problems.base_weights[at], solved.weights[at]
+    features, weights = problems.features[group], solved.weights[at]
+    targets, base = own(problems.targets, *at), own(problems.base_weights, *at)
+    penalty = own(problems.penalty, *at)
+    weights.fill(0.0)
     path_lam, path_weights = solved.path_lam[at], solved.path_weights[at]
     rows, columns = features.shape
     rank = min(rows, columns)
 
     correlation, slope, times = np.empty(columns), np.empty(columns), np.empty(columns)
-    combine_rows(correlation, features, targets, rows)
+    every = np.arange(rows)
+    combine_rows(correlation, features, every, targets)
     if not np.isfinite(dot(correlation, correlation) + dot(targets, targets)):
         solved.gap[at] = np.nan
-        return
-    role = initial_roles(problems.mask[at])
+        return True
+    role = initial_roles(own(problems.mask, *at))
     lam_0 = largest_ratio(correlation, penalty, role)
-    floor = max(problems.lambda_min[at], problems.lambda_ratio * lam_0)
-    goal = problems.residual_ratio**2 * dot(targets, targets)
-    residual, direction = targets.copy(), np.empty(rows)
+    floor = max(own(problems.lambda_min, *at), problems.lambda_ratio * lam_0)
+    excess = (1.0 - problems.residual_ratio**2) * dot(targets, targets)
+    direction, picked = np.empty(0 if cached else rows), np.empty(rank, np.int64)
+    cache, used, places = np.empty((0, columns)), 0, np.full(columns * cached, gram.MISSING)
 
     active, pull = np.empty(rank, np.int64), np.empty(rank)  # pull is sign * penalty
     velocity, halfway, scratch = np.empty(rank), np.empty(rank), np.empty(rank)
-    basis, factor = np.empty((16, rows)), np.empty((16, 16))
+    basis, factor = np.empty((16, len(direction))), np.empty((16, 16))
     lam, size, steps, status = max(lam_0, floor), 0, 0, RUNNING
     just_left, left_pull = -1, 0.0
     if len(path_lam):
         path_lam[0] = lam
+        path_weights[0].fill(0.0)
     if lam == floor:
         status = Status.LAMBDA_MIN.value
 
@@ -147,10 +160,17 @@ def descend(problems: Any, solved: Any, group: int, target: int) -> None:
             status = Status.MAX_STEPS.value
             break
         if size == len(basis):
-            basis, factor = enlarged(basis, 2 * size, rows), enlarged(factor, 2 * size, 2 * size)
+            basis = enlarged(basis, 2 * size, len(direction))
+            factor = enlarged(factor, 2 * size, 2 * size)
         solve_gram(factor, size, pull, halfway, velocity)
-        combine_rows(direction, basis, halfway, size)
-        combine_rows(slope, features, direction, rows if size else 0)
+        speed = dot(halfway[:size], halfway)  # |X_A velocity|^2
+        if cached:
+            for i in range(size):
+                picked[i] = places[active[i]]
+            combine_rows(slope, cache, picked[:size], velocity)
+        else:
+            combine_rows(direction, basis, every[:size], halfway)
+            combine_rows(slope, features, every[: rows if size else 0], direction)
 
         entry_times(times, correlation, slope, penalty, role, lam)
         if just_left >= 0 and (correlation[just_left] - lam * slope[just_left]) * left_pull >= 0:
@@ -158,12 +178,12 @@ def descend(problems: Any, solved: Any, group: int, target: int) -> None:
         for i in range(size):
             j = active[i]
             if velocity[i] * pull[i] < 0.0:
-                times[j] = max(-weights[j] / velocity[i], 0.0)
+                times[j] = abs(max(-weights[j] / velocity[i], 0.0))
             elif velocity[i] * base[j] < 0.0:
-                times[j] = max(-(base[j] + weights[j]) / velocity[i], 0.0)
+                times[j] = abs(max(-(base[j] + weights[j]) / velocity[i], 0.0))
 
         step, stop = lam - floor, Status.LAMBDA_MIN.value
-        to_goal = residual_time(residual, direction, goal) if goal > 0.0 else np.inf
+        to_goal = residual_time(excess, speed, lam) if problems.residual_ratio else np.inf
         if to_goal < step:
             step, stop = to_goal, Status.RESIDUAL_RATIO.value
         while True:
@@ -171,17 +191,25 @@ def descend(problems: Any, solved: Any, group: int, target: int) -> None:
             if times[event] >= step - ROUNDING * lam_0:
                 status = stop
                 break
-            if role[event] == ACTIVE or (
-                size < rank and append_column(basis, factor, size, features, event, scratch)
-            ):
-                step = times[event]
+            if role[event] == ACTIVE:
+                break
+            if cached:
+                if places[event] == gram.MISSING:
+                    if 2 * used >= columns:
+                        return False  # The cache would grow to all of X'X.
+                    cache, used = gram.fetch(cache, used, places, features, times, event)
+                products = cache[places[event]]
+                if size == rank or not gram.append_cached(factor, active[:size], products, event):
+                    return False
+                break
+            if size < rank and append_column(basis, factor, every[:size], features, event, scratch):
                 break
             role[event], times[event] = WAITING, np.inf
+        step = times[event] if status == RUNNING else step
 
         for i in range(size):
             weights[active[i]] += step * velocity[i]
-        for i in range(rows):
-            residual[i] -= step * direction[i]
+        excess -= speed * step * (2.0 * lam - step)
         for j in range(columns):
             correlation[j] -= step * slope[j]
         lam = floor if status == Status.LAMBDA_MIN.value else lam - step
@@ -218,14 +246,29 @@ def descend(problems: Any, solved: Any, group: int, target: int) -> None:
             for j in range(columns):
                 path_weights[steps, j] = weights[j]
 
-    gap = optimality_gap(features, targets, penalty, role, weights, lam, lam_0)
+    gap = optimality_gap(features, targets, penalty, role, weights, lam, lam_0, correlation)
+    if gap > ROUGH and not cached:
+        for i in range(size):
+            scratch[i] = correlation[active[i]] - lam * pull[i]
+        solve_gram(factor, size, scratch, halfway, velocity)
+        tried = weights.copy()
+        for i in range(size):
+            tried[active[i]] += velocity[i] * (weights[active[i]] != 0.0)
+        polished = optimality_gap(features, targets, penalty, role, tried, lam, lam_0, correlation)
+        if polished < gap:
+            gap = polished
+            for j in active[:size]:
+                weights[j] = tried[j]
     solved.gap[at] = np.inf if np.isnan(gap) else gap
     solved.status[at] = status if gap <= SOLVED else Status.INEXACT.value
     solved.lam[at], solved.steps[at] = lam, steps
+    return gap <= ROUGH
 
 
 @compiled
 def descend_slice(problems: Any, solved: Any, first: int, stride: int) -> None:
-    groups, targets = problems.lambda_min.shape
+    groups, targets, columns = solved.weights.shape
     for index in range(first, groups * targets, stride):
-        descend(problems, solved, index // targets, index % targets)
+        cached = min(problems.features.shape[1], columns) >= gram.LEAST_RANK
+        while not descend(problems, solved, index // targets, index % targets, cached) and cached:
+            cached = False

@@ -5,17 +5,17 @@ its row i is active column i in that basis.
 """
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from numba import njit
 
+from torchkrl.lasso.problem import IN_SPAN
+
 Vector = Float[np.ndarray, "entry"]
+Indices = Int[np.ndarray, "entry"]
 Matrix = Float[np.ndarray, "row entry"]
 
 # Reordering sums lets loops vectorise. Full fastmath would also assume that nothing is NaN.
 compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
-
-# A column whose distance from the active span is below this share of its norm is in that span.
-IN_SPAN = 1e-11
 
 
 @compiled
@@ -27,34 +27,32 @@ def dot(left: Vector, right: Vector) -> float:
 
 
 @compiled
-def add_rows(out: Vector, matrix: Matrix, coefficients: Vector, count: int) -> None:
-    """out += coefficients[:count] @ matrix[:count], eight rows a sweep to spare stores."""
-    whole = count - count % 8
-    for i in range(0, whole, 8):
-        c0, c1, c2, c3, c4, c5, c6, c7 = coefficients[i : i + 8]
+def add_rows(out: Vector, matrix: Matrix, rows: Indices, coefficients: Vector) -> None:
+    """out += coefficients @ matrix[rows], eight rows a sweep to spare stores."""
+
+    def term(i: int) -> tuple[float, int]:
+        return (coefficients[i], rows[i]) if i < len(rows) else (0.0, rows[-1])
+
+    for i in range(0, len(rows), 8):
+        (c0, r0), (c1, r1), (c2, r2), (c3, r3) = term(i), term(i + 1), term(i + 2), term(i + 3)
+        if len(rows) - i <= 4:
+            for j in range(len(out)):
+                first = c0 * matrix[r0, j] + c1 * matrix[r1, j]
+                out[j] += first + c2 * matrix[r2, j] + c3 * matrix[r3, j]
+            break
+        (c4, r4), (c5, r5), (c6, r6), (c7, r7) = term(i + 4), term(i + 5), term(i + 6), term(i + 7)
         for j in range(len(out)):
-            out[j] += (
-                c0 * matrix[i, j]
-                + c1 * matrix[i + 1, j]
-                + c2 * matrix[i + 2, j]
-                + c3 * matrix[i + 3, j]
-                + c4 * matrix[i + 4, j]
-                + c5 * matrix[i + 5, j]
-                + c6 * matrix[i + 6, j]
-                + c7 * matrix[i + 7, j]
-            )
-    for i in range(whole, count):
-        c0 = coefficients[i]
-        for j in range(len(out)):
-            out[j] += c0 * matrix[i, j]
+            first = c0 * matrix[r0, j] + c1 * matrix[r1, j] + c2 * matrix[r2, j]
+            second = c3 * matrix[r3, j] + c4 * matrix[r4, j] + c5 * matrix[r5, j]
+            out[j] += first + second + c6 * matrix[r6, j] + c7 * matrix[r7, j]
 
 
 @compiled
-def combine_rows(out: Vector, matrix: Matrix, coefficients: Vector, count: int) -> None:
-    """out = coefficients[:count] @ matrix[:count]"""
+def combine_rows(out: Vector, matrix: Matrix, rows: Indices, coefficients: Vector) -> None:
+    """out = coefficients @ matrix[rows]"""
     for j in range(len(out)):
         out[j] = 0.0
-    add_rows(out, matrix, coefficients, count)
+    add_rows(out, matrix, rows, coefficients)
 
 
 @compiled
@@ -68,9 +66,10 @@ def enlarged(matrix: Matrix, rows: int, columns: int) -> Matrix:
 
 @compiled
 def append_column(
-    basis: Matrix, factor: Matrix, size: int, features: Matrix, column: int, scratch: Vector
+    basis: Matrix, factor: Matrix, held: Indices, features: Matrix, column: int, scratch: Vector
 ) -> bool:
-    """Write a feature into row `size` of the factor; False if it is in the span of the others."""
+    """Write a feature after the rows `held`; False if it is in their span."""
+    size = len(held)
     new = basis[size]
     for i in range(len(new)):
         new[i] = features[i, column]
@@ -81,7 +80,7 @@ def append_column(
         for i in range(size):
             scratch[i] = -dot(basis[i], new)
             factor[size, i] -= scratch[i]
-        add_rows(new, basis, scratch, size)
+        add_rows(new, basis, held, scratch)
         left = dot(new, new)
         # Gram-Schmidt needs its second pass only when the first cancelled most of the column.
         if left > 0.1 * whole:

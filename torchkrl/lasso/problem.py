@@ -11,8 +11,12 @@ from torch import Tensor
 PARALLEL = 1e-11
 # Events nearer to each other than this share of lam_0 cannot be told apart in float64.
 ROUNDING = 1e-14
+# A column whose distance from the active span is below this share of its norm is in that span.
+IN_SPAN = 1e-11
 # The largest `gap` that counts as solved.
 SOLVED = 1e-9
+# Above this `gap`, one Newton step on the active weights is tried against rounding.
+ROUGH = 1e-11
 
 
 class Status(IntEnum):
@@ -38,6 +42,7 @@ class Problems(NamedTuple):
     residual_ratio: float
     max_active: int
     max_steps: int
+    freezes: bool  # False if `base_weights` is known to be zero.
 
 
 class Solutions(NamedTuple):

@@ -6,12 +6,12 @@ No step reads a value back to the host. docs/egd.md derives the events.
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import pad, threshold_
 
-from torchkrl.lasso.problem import PARALLEL, ROUNDING, SOLVED, Problems, Solutions, Status
-from torchkrl.lasso.torch_factor import ActiveSets, Rows, Slots
+from torchkrl.lasso.problem import PARALLEL, ROUGH, ROUNDING, SOLVED, Problems, Solutions, Status
+from torchkrl.lasso.torch_factor import Factors, Slots
 
 STEPS_PER_CHECK = 12
-RUNNING = -1
 
 Columns = Float[Tensor, "problem column"]
 Scalars = Float[Tensor, "problem 1"]
@@ -19,16 +19,17 @@ Scalars = Float[Tensor, "problem 1"]
 
 def solve(problems: Problems, knots: int) -> Solutions:
     """Solve every problem, and record up to `knots` knots of each path."""
-    descents = Descents(problems, knots)
-    largest = 0
-    while descents.lam.numel():
-        descents.sets.reserve(min(largest + STEPS_PER_CHECK, descents.rank))
-        for _ in range(STEPS_PER_CHECK):
-            descents.advance()
-        running, largest = torch.stack([descents.running.sum(), descents.size.max()]).tolist()
-        if not running:
-            break
-    return Solutions(*(part.unflatten(0, problems.targets.shape[:2]) for part in descents.answer()))
+    with torch.inference_mode():  # Small operations cost a third less.
+        descents, largest = Descents(problems, knots), 0
+        while descents.lam.numel():
+            descents.reserve(min(largest + STEPS_PER_CHECK, descents.rank))
+            for _ in range(STEPS_PER_CHECK):
+                descents.advance()
+            running, largest = torch.stack([descents.running.sum(), descents.size.max()]).tolist()
+            if not running:
+                break
+        answer = descents.answer()
+    return Solutions(*(part.unflatten(0, problems.targets.shape[:2]).clone() for part in answer))
 
 
 class Descents:
@@ -44,154 +45,182 @@ class Descents:
         count, columns = self.penalty.shape
         device = self.targets.device
         self.group = torch.arange(count, device=device) // max(problems.targets.shape[1], 1)
-        self.residual = self.targets.clone()
+
+        # Fresh memory for each step's results would cost more than computing them.
+        self.scratch = self.targets.new_empty(4, count, columns).unbind()
         # Correlations and slopes are kept in units of the penalty, so that both compare with lam.
-        self.correlation = self._correlate(self.targets)
+        self.correlation = self._correlate(self.targets).clone()
         energy = self.targets.square().sum(1, keepdim=True)
-        self.finite = (self.correlation.square().sum(1, keepdim=True) + energy).isfinite()
-        self.allowed = mask.clone()  # Neither masked nor frozen.
-        self.inactive = mask.clone()
-        self.candidate = mask.clone()  # Inactive, and not waiting for a feature to leave.
+        self.finite = (self.correlation.norm(dim=1, keepdim=True) + energy).isfinite()
+        self.allowed = mask.double()  # Neither masked nor frozen.
+        # Gates are 1 where open and -inf elsewhere: arithmetic is faster than selecting by flags.
+        self.inactive = threshold_(self.allowed.clone(), 0.0, -torch.inf)
+        self.candidate = self.inactive.clone()  # And not waiting for a feature to leave.
         self.lam_0 = self._largest(self.correlation)
+        self.resolution = ROUNDING * self.lam_0
         self.floor = problems.lambda_min.reshape(-1, 1).maximum(problems.lambda_ratio * self.lam_0)
-        self.goal = problems.residual_ratio**2 * energy
+        self.excess = (1 - problems.residual_ratio**2) * energy
         self.lam = self.lam_0.maximum(self.floor)
 
-        self.sets = ActiveSets(self.targets)
-        self.weights = self.targets.new_zeros(count, columns)
+        self.factors = Factors(self.targets)
+        self.frozen = self.targets.new_zeros(count, columns)  # The weights that stay as they are.
         self.size = torch.zeros_like(self.lam, dtype=torch.int64)
-        self.steps, self.event = self.size.clone(), self.size.clone()
+        self.steps, self.event, self.status = (self.size.clone() for _ in range(3))
+        # For each slot: the feature, its sign * penalty, and its weight.
+        self.index, self.pull, self.weight = self.size[:, :0], self.lam[:, :0], self.lam[:, :0]
         self.left_pull = torch.zeros_like(self.lam)  # Nonzero if `event` has just left.
-        self.status = torch.where(self.finite & (self.lam > self.floor), RUNNING, self.size)
+        self.running, self.rounds = self.finite & (self.lam > self.floor), 0
         self._stop(self.steps >= problems.max_steps, Status.MAX_STEPS)
         self.path_lam = self.lam.repeat(1, knots)
         self.path_weights = self.targets.new_zeros(count, knots, columns)
 
+    def reserve(self, slots: int) -> None:
+        if (more := slots - self.pull.shape[1]) > 0:
+            self.factors.widen(more)
+            parts = self.index, self.pull, self.weight
+            self.index, self.pull, self.weight = (pad(part, (0, more)) for part in parts)
+
     @property
-    def running(self) -> Tensor:
-        return self.status == RUNNING
+    def weights(self) -> Columns:
+        return self.frozen.scatter_add(1, self.index, self.weight)
 
     def _stop(self, where: Tensor, status: Status) -> None:
-        self.status = self.status.masked_fill(where & self.running, status)
+        where = where & self.running
+        self.status.masked_fill_(where, status)
+        self.running = self.running ^ where
 
-    def _correlate(self, vector: Rows) -> Columns:
-        grouped = vector.reshape(self.problems.targets.shape)
-        return torch.bmm(grouped, self.problems.features).flatten(0, 1).div_(self.penalty)
+    def _correlate(self, vector: Tensor) -> Columns:
+        """The result lasts until the next call."""
+        grouped, out = vector.reshape(self.problems.targets.shape), self.scratch[0]
+        torch.bmm(grouped, self.problems.features, out=out.view(self.problems.penalty.shape))
+        return out.div_(self.penalty)
 
     def _largest(self, correlation: Columns) -> Scalars:
-        return correlation.abs().mul_(self.allowed).amax(1, keepdim=True)
+        return torch.abs(correlation, out=self.scratch[1]).mul_(self.allowed).amax(1, keepdim=True)
 
-    def _first_entry(self, slope: Columns) -> tuple[Scalars, Tensor, Scalars]:
-        """The time, index and sign of the next candidate whose correlation meets lam."""
+    def _entry_times(self, slope: Columns) -> tuple[Columns, Columns]:
+        """How far lam falls before each candidate's correlation meets it, and with which sign."""
+        _, sign, slack, closing = self.scratch
         # Only the sign that the correlation would have at lam = 0 can be met on the way there.
-        sign = torch.addcmul(self.correlation, self.lam, slope, value=-1).sign_()
-        slack = torch.addcmul(self.lam, sign, self.correlation, value=-1)
-        slack.mul_(slack > ROUNDING * self.lam)
-        closing = (sign * slope).neg_().add_(1)
-        enters = (closing > PARALLEL).logical_and_(self.candidate)
+        torch.addcmul(self.correlation, self.lam, slope, value=-1, out=sign).sign_()
+        level = (self.lam * (1 - ROUNDING)).masked_fill_(self.size == self.rank, torch.inf)
+        torch.addcmul(level, sign, self.correlation, value=-1, out=slack).clamp_(min=0.0)
+        threshold_(torch.addcmul(self.candidate, sign, slope, value=-1, out=closing), PARALLEL, 0.0)
         # Only rounding could bring a feature straight back.
-        returning = sign.gather(1, self.event) * self.left_pull > 0
-        enters.scatter_(1, self.event, enters.gather(1, self.event) & ~returning)
-        time, index = torch.where(enters, slack.div_(closing), torch.inf).min(1, keepdim=True)
-        return time, index, sign.gather(1, index)
+        elsewhere = sign.gather(1, self.event).mul_(self.left_pull) <= 0
+        closing.scatter_(1, self.event, closing.gather(1, self.event).mul_(elsewhere))
+        return slack.div_(closing).nan_to_num_(torch.inf, torch.inf), sign
 
-    def _first_exit(self, velocity: Slots) -> tuple[Scalars, Tensor]:
-        """The time and index of the next active feature to leave or freeze."""
-        index = self.sets.index
-        weights, base = self.weights.gather(1, index), self.base.gather(1, index)
-        leaving = velocity * self.sets.pull < 0
-        times = (torch.where(leaving, weights, weights + base) / -velocity).clamp_(min=0)
-        times = torch.where(leaving | (velocity * base < 0), times, torch.inf)
-        time = times.amin(1, keepdim=True)
-        last = self.weights.shape[1] - 1
-        return time, torch.where(times == time, index, last).amin(1, keepdim=True)
-
-    def _residual_time(self, direction: Rows) -> Scalars:
-        """The least t with |residual - t direction|^2 = goal."""
-        excess = self.residual.square().sum(1, keepdim=True) - self.goal
-        along = (self.residual * direction).sum(1, keepdim=True)
-        discriminant = along.square() - direction.square().sum(1, keepdim=True) * excess
-        time = torch.where(discriminant > 0, excess / (along + discriminant.sqrt()), torch.inf)
-        return time.masked_fill_(excess <= 0, 0.0)
+    def _exit_times(self, velocity: Slots, leaving: Tensor) -> Slots:
+        """When each active feature would leave or freeze."""
+        weight, ends = self.weight, leaving
+        if self.problems.freezes:
+            base = self.base.gather(1, self.index)
+            weight, ends = weight + base.masked_fill(leaving, 0.0), leaving | (velocity * base < 0)
+        return (weight / velocity).neg_().clamp_(min=0.0).masked_fill_(~ends, torch.inf)
 
     def advance(self) -> None:
         """Move each running descent to its next event, and apply that."""
-        velocity, direction = self.sets.direction()
-        slope = self._correlate(direction)
-        entry_time, entry, sign = self._first_entry(slope)
-        entry_time.masked_fill_(self.size == self.rank, torch.inf)
-        exit_time, exit_index = self._first_exit(velocity)
+        problems, running = self.problems, self.running
+        velocity, direction = self.factors.direction(self.pull)
+        slope, outward = self._correlate(direction), velocity * self.pull
+        leaving = outward < 0
+        times, signs = self._entry_times(slope)
+        times.scatter_reduce_(1, self.index, self._exit_times(velocity, leaving), "amin")
         # Of tied events the lowest index goes first, which keeps zero-length steps from cycling.
-        exits = (exit_time < entry_time) | ((exit_time == entry_time) & (exit_index < entry))
-        time = torch.where(exits, exit_time, entry_time)
+        time, event = times.min(1, keepdim=True)
+
         to_stop = to_floor = self.lam - self.floor
-        if self.problems.residual_ratio:
-            to_stop = to_floor.minimum(self._residual_time(direction))
+        if problems.residual_ratio:
+            # Over a step t, |r|^2 falls by speed (lam^2 - (lam - t)^2).
+            speed = direction.square().sum(2)
+            needed = self.excess.clamp(min=0.0) / speed.clamp(min=1e-300)
+            to_stop = to_floor.fmin(needed / (self.lam + (self.lam.square() - needed).sqrt()))
+        goes_on = running & (time + self.resolution < to_stop)
+        held = self.pull != 0
+        freed = (self.index == event) & held & goes_on
+        exits = freed.any(1, keepdim=True)
+        stops, offered = running ^ goes_on, goes_on ^ exits
+        column = problems.features[self.group, :, event[:, 0]]
+        rest, distance, independent = self.factors.orthogonalised(column[:, None])
+        enters = offered & independent
+        moves = enters | exits | stops
 
-        running = self.running
-        goes_on = running & (time < to_stop - ROUNDING * self.lam_0)
-        stops, exits, offered = running & ~goes_on, goes_on & exits, goes_on & ~exits
-        column = self.problems.features[self.group, :, entry[:, 0]]
-        coefficients, distance, independent = self.sets.project(column)
-        moves = running & (independent | ~offered)
-        step = torch.where(moves, torch.where(stops, to_stop, time), 0.0)
-
-        self.weights.scatter_add_(1, self.sets.index, step * velocity)
-        self.residual.addcmul_(step, direction, value=-1)
+        step = torch.where(stops, to_stop, time).masked_fill_(~moves, 0.0)
+        self.weight.addcmul_(step, velocity)
         self.correlation.addcmul_(step, slope, value=-1)
-        at_floor = stops & (to_stop == to_floor)
+        at_floor = stops
+        if problems.residual_ratio:
+            self.excess -= speed * step * (2 * self.lam - step)
+            at_floor = stops & (to_stop == to_floor)
+            self._stop(stops ^ at_floor, Status.RESIDUAL_RATIO)
         self.lam = torch.where(at_floor, self.floor, self.lam - step)
-        self.steps += moves & ((self.size > 0) | (step > ROUNDING * self.lam_0))
-        self._stop(at_floor, Status.LAMBDA_MIN)
-        self._stop(stops, Status.RESIDUAL_RATIO)
-        self._stop(moves & offered & (self.size == self.problems.max_active), Status.MAX_ACTIVE)
+        self.steps += moves & ((self.size > 0) | (step > self.resolution))
+        self.running = goes_on
+        if problems.max_active < self.rank:
+            self._stop(enters & (self.size == problems.max_active), Status.MAX_ACTIVE)
+            enters &= self.running
 
-        enters = offered & independent & self.running
-        self._exit(exits, exit_index, velocity, moves)
-        self.sets.add(
-            enters, entry, sign * self.penalty.gather(1, entry), column, coefficients, distance
-        )
-        self.inactive.scatter_(1, entry, self.inactive.gather(1, entry) & ~enters)
-        self.candidate.scatter_(1, entry, self.candidate.gather(1, entry) & ~offered)
-        self.size += enters.long() - exits.long()
-        self._stop(self.steps >= self.problems.max_steps, Status.MAX_STEPS)
+        free = ~held
+        taken = free & (free.cumsum(1) == 1) & enters
+        self.factors.change(freed.double(), taken.double(), rest, distance)
+        left_pull = self.pull.masked_fill(~(freed & leaving), 0.0).sum(1, keepdim=True)
+        self.event = torch.where(moves, event, self.event)
+        self.left_pull = torch.where(moves, left_pull, self.left_pull)
+        self._update_gates(event, enters, exits, offered, left_pull != 0)
+        pull = signs.gather(1, event) * self.penalty.gather(1, event)
+        self.pull = torch.where(taken, pull, self.pull).masked_fill_(freed, 0.0)
+        self.index = torch.where(taken, event, self.index)
+        self.weight.masked_fill_(freed, 0.0)
+        self.size = torch.count_nonzero(self.pull, 1)[:, None]
+
+        self.rounds += 1
+        if self.rounds >= problems.max_steps:
+            self._stop(self.steps >= problems.max_steps, Status.MAX_STEPS)
         if self.path_lam.shape[1]:
             self.path_lam.scatter_(1, self.steps, self.lam)
-            knot = self.steps[..., None].expand(-1, -1, self.weights.shape[1])
+            knot = self.steps[..., None].expand(-1, -1, self.frozen.shape[1])
             self.path_weights.scatter_(1, knot, self.weights[:, None])
 
-    def _exit(self, exits: Tensor, index: Tensor, velocity: Slots, moves: Tensor) -> None:
-        pull = self.sets.pull
-        slot = exits & (self.sets.index == index) & (pull != 0)
-        left_pull = (pull * (slot & (velocity * pull < 0))).sum(1, keepdim=True)
-        leaves = left_pull != 0
-        freezes = exits & ~leaves
-        weight = torch.where(freezes, -self.base.gather(1, index), self.weights.gather(1, index))
-        self.weights.scatter_(1, index, weight.masked_fill_(leaves, 0.0))
-        self.allowed.scatter_(1, index, self.allowed.gather(1, index) & ~freezes)
-        self.inactive.scatter_(1, index, self.inactive.gather(1, index) | leaves)
-        self.candidate |= self.inactive & exits
-        self.event = torch.where(moves, index, self.event)
-        self.left_pull = torch.where(moves, left_pull, self.left_pull)
-        self.sets.remove(slot)
+    def _update_gates(
+        self, event: Tensor, enters: Tensor, exits: Tensor, offered: Tensor, leaves: Tensor
+    ) -> None:
+        gate = self.inactive.gather(1, event).masked_fill_(enters, -torch.inf)
+        self.inactive.scatter_(1, event, gate.masked_fill_(leaves, 1.0))
+        self.candidate.scatter_(1, event, gate.masked_fill_(offered, -torch.inf))
+        shut = torch.full_like(gate, -torch.inf).masked_fill_(exits, 0.0)
+        self.candidate.clamp_(min=torch.add(self.inactive, shut, out=self.scratch[0]))
+        if self.problems.freezes:
+            freezes = (exits ^ leaves).double()
+            self.frozen.scatter_add_(1, event, -freezes * self.base.gather(1, event))
+            self.allowed.scatter_add_(1, event, -freezes)
 
-    def _gap(self) -> Scalars:
-        """`EGDResult.gap`, from a fresh residual that shares no rounding with the descent."""
-        grouped = self.weights.reshape(self.problems.penalty.shape)
+    def _gap(self) -> tuple[Scalars, Slots]:
+        """`EGDResult.gap`, from a fresh residual that shares no rounding with the descent.
+
+        Also how far each active feature's correlation is from where it should be.
+        """
+        grouped = self.weights.view(self.problems.penalty.shape)
         residual = self.targets - torch.bmm(grouped, self.problems.features.mT).flatten(0, 1)
         correlation = self._correlate(residual)
         largest = self._largest(correlation).maximum(self.lam)
-        shrink = self.lam / largest
-        free = self.weights * self.penalty * self.allowed
-        gap = (self.lam * free.abs() - shrink * correlation * free).sum(1, keepdim=True)
+        shrink, active = self.lam / largest, correlation.gather(1, self.index)
+        free = self.weight * self.pull.abs()
+        gap = (self.lam * free.abs() - shrink * active * free).sum(1, keepdim=True)
         gap += 0.5 * (1 - shrink).square() * residual.square().sum(1, keepdim=True)
         gap = gap.abs() / (0.5 * self.targets.square().sum(1, keepdim=True))
         gap = torch.where(self.lam < SOLVED * self.lam_0, (largest - self.lam) / self.lam_0, gap)
         gap = gap.nan_to_num(torch.inf, torch.inf).masked_fill(self.lam_0 == 0, 0.0)
-        return gap.masked_fill(~self.finite, torch.nan)
+        drift = active * self.pull.abs() - self.lam * self.pull
+        return gap.masked_fill(~self.finite, torch.nan), drift
 
     def answer(self) -> Solutions:
-        gap = self._gap()
+        gap, drift = self._gap()
+        if (gap > ROUGH).any():
+            before, correction = self.weight, self.factors.direction(drift)[0]
+            self.weight = before + correction * ((gap > ROUGH) & (before != 0))
+            polished, _ = self._gap()
+            self.weight, gap = self.weight.where(polished < gap, before), gap.minimum(polished)
         status = self.status.masked_fill(gap > SOLVED, Status.INEXACT)
         lam, steps = self.lam[:, 0], self.steps[:, 0]
         return Solutions(

@@ -1,93 +1,58 @@
-"""The active sets of a batch of descents, updated with fixed shapes and no branches."""
+"""The factors of a batch of active sets, updated with fixed shapes and no branches."""
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import pad
 
-# A column whose distance from the active span is below this share of its norm is in that span.
-# An inverse factor resolves less than the QR factor of the CPU back end.
-IN_SPAN = 1e-8
+from torchkrl.lasso.problem import IN_SPAN
 
 Slots = Float[Tensor, "problem slot"]
-Rows = Float[Tensor, "problem row"]
+Rows = Float[Tensor, "problem 1 row"]
+Joined = Float[Tensor, "problem 1 row+slot"]
 
 
-def left_product(vector: Tensor, matrix: Tensor) -> Tensor:
-    return torch.bmm(vector[:, None], matrix)[:, 0]
-
-
-class ActiveSets:
+class Factors:
     """Each active feature holds a slot, and free slots are zero throughout.
 
-    `root` is a square T with T T' = (X_A' X_A)^-1. It need not be triangular, so one Householder
-    reflection removes a feature, where a triangular factor would take a sequence of rotations.
+    `joined` is [Q T], where the rows of Q = T X_A' are orthonormal. T need not be triangular, so
+    one Householder reflection removes a feature, where a triangle would take many rotations.
     """
 
-    def __init__(self, like: Rows) -> None:
-        problems, rows = like.shape
-        self.columns = like.new_zeros(problems, 0, rows)
-        self.root = like.new_zeros(problems, 0, 0)
-        self.pull = like.new_zeros(problems, 0)  # sign * penalty
-        self.index = like.new_zeros(problems, 0, dtype=torch.int64)
+    def __init__(self, like: Float[Tensor, "problem row"]) -> None:
+        problems, self.rows = like.shape
+        self.joined = like.new_zeros(problems, 0, self.rows)
 
-    def reserve(self, slots: int) -> None:
-        more = max(slots - self.pull.shape[1], 0)
-        if more:
-            self.columns = pad(self.columns, (0, 0, 0, more))
-            self.root = pad(self.root, (0, more, 0, more))
-            self.pull, self.index = pad(self.pull, (0, more)), pad(self.index, (0, more))
+    def widen(self, more: int) -> None:
+        self.joined = pad(self.joined, (0, more, 0, more))
+        self.basis, self.root = self.joined.mT[:, : self.rows], self.joined.mT[:, self.rows :]
 
-    def _gram_solve(self, right: Slots) -> Slots:
-        return left_product(left_product(right, self.root), self.root.mT)
+    def direction(self, pull: Slots) -> tuple[Slots, Rows]:
+        """v = (X_A' X_A)^-1 pull, and X_A v."""
+        both = torch.bmm(torch.bmm(pull[:, None], self.root), self.joined)
+        return both[:, 0, self.rows :], both[..., : self.rows]
 
-    def _correlate(self, vector: Rows) -> Slots:
-        return left_product(vector, self.columns.mT)
+    def orthogonalised(self, column: Rows) -> tuple[Joined, Float[Tensor, "problem 1"], Tensor]:
+        """Gram-Schmidt, twice: what is left of a column, its length, and whether that counts."""
+        rest = pad(column, (0, self.joined.shape[1]))
+        left = rest[..., : self.rows]
+        for _ in range(2):
+            rest -= torch.bmm(torch.bmm(left, self.basis), self.joined)
+        distance = torch.linalg.vector_norm(left, dim=2)
+        return rest, distance, distance > IN_SPAN * torch.linalg.vector_norm(column, dim=2)
 
-    def direction(self) -> tuple[Slots, Rows]:
-        """v = (X_A' X_A)^-1 pull, refined once to undo the factor's rounding, and X_A v."""
-        velocity = self._gram_solve(self.pull)
-        direction = left_product(velocity, self.columns)
-        correction = self._gram_solve(self.pull - self._correlate(direction))
-        return velocity + correction, direction + left_product(correction, self.columns)
-
-    def project(self, column: Rows) -> tuple[Slots, Float[Tensor, "problem 1"], Tensor]:
-        """A column's coefficients on the active ones, its distance, and whether that counts."""
-        coefficients = self._gram_solve(self._correlate(column))
-        rest = column - left_product(coefficients, self.columns)
-        correction = self._gram_solve(self._correlate(rest))
-        rest -= left_product(correction, self.columns)
-        distance = rest.norm(dim=1, keepdim=True)
-        independent = distance > IN_SPAN * column.norm(dim=1, keepdim=True)
-        return coefficients + correction, distance, independent
-
-    def add(
-        self,
-        where: Bool[Tensor, "problem 1"],
-        index: Int[Tensor, "problem 1"],
-        pull: Float[Tensor, "problem 1"],
-        column: Rows,
-        coefficients: Slots,
-        distance: Float[Tensor, "problem 1"],
-    ) -> None:
-        free = self.pull == 0
-        slot = free & (free.cumsum(1) == 1) & where
-        unit = slot.to(column.dtype)
-        vector = torch.where(where, (unit - coefficients) / distance, 0.0)
-        self.root.addcmul_(vector[:, :, None], unit[:, None])
-        self.columns.addcmul_(unit[:, :, None], column[:, None])
-        self.pull = torch.where(slot, pull, self.pull)
-        self.index = torch.where(slot, index, self.index)
-
-    def remove(self, slot: Bool[Tensor, "problem slot"]) -> None:
-        """Free the marked slots, at most one for each problem."""
-        unit = slot.to(self.root.dtype)
-        # The reflection gathers the slot's row of T into the slot's own column.
-        row = left_product(unit, self.root)
-        normal = row + unit * row.norm(dim=1, keepdim=True).copysign(row)
-        scaled = (2 * normal / normal.square().sum(1, keepdim=True)).nan_to_num(0.0)
-        self.root.addcmul_(left_product(normal, self.root.mT)[..., None], scaled[:, None], value=-1)
-        keep = 1 - unit
-        self.root.mul_(keep[:, None]).mul_(keep[:, :, None])
-        self.columns.mul_(keep[:, :, None])
-        self.pull = self.pull * keep
+    def change(self, freed: Slots, taken: Slots, rest: Joined, distance: Tensor) -> None:
+        """Free the slot marked 1 in `freed`, or give that in `taken` to the column of `rest`."""
+        # The reflection gathers the slot's column of T into the slot's own row.
+        column = torch.bmm(freed[:, None], self.root)[:, 0]
+        length = torch.linalg.vector_norm(column, dim=1, keepdim=True)
+        normal = torch.addcmul(column, freed, length.copysign(column))
+        scaled = (normal / (normal * column).sum(1, keepdim=True)).nan_to_num_(0.0)
+        rest[:, 0, self.rows :] += taken
+        # A problem does one or the other, so one outer product serves both.
+        row = torch.bmm(normal[:, None], self.joined)
+        row -= rest.mul_((taken.sum(1, keepdim=True) / distance).nan_to_num_(0.0)[..., None])
+        self.joined.addcmul_((scaled + taken)[..., None], row, value=-1)
+        kept = (1 - freed)[..., None]
+        self.joined *= kept
+        self.root *= kept

@@ -112,7 +112,9 @@ class GPLearner(Learner):
         importlib.import_module("torchkrl.gp.fitting")
 
     def update(self, transitions: Transitions) -> None:
-        self.data = Transitions.join([self.data, transitions])
+        data = self.data = Transitions.join([self.data, transitions])
+        # After a resume on hardware, the new rows do not follow on from the old.
+        data.truncated[:, :-1] |= (data.next_states[:, :-1] != data.states[:, 1:]).any(-1)
         for replica in transitions.valid.any(1).nonzero()[:, 0].tolist():
             try:
                 self.learn(replica, self.data.replica(replica))

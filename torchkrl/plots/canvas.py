@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from torch import Tensor
 
 from torchkrl.training.folder import write_atomically
@@ -21,6 +22,8 @@ def array(tensor: Tensor) -> np.ndarray:
 
 
 def save(figure: Figure, path: Path) -> None:
+    for text in figure.findobj(Text):
+        text.set_parse_math(False)  # A "$" in a user's name is no formula.
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=110)
     write_atomically(path, image.getvalue())

@@ -124,7 +124,7 @@ def compare(groups: dict[str, list[Result]], names: Sequence[str]) -> Figure:
         for index, (label, results) in enumerate(groups.items()):
             experience, values = pooled(results, name, unit)
             mean, half = interval(values)
-            text = f"{label} (n = {values.shape[1]})".replace("$", r"\$")
+            text = f"{label} (n = {values.shape[1]})"
             style = {"marker": "." * (len(mean) < 40), "ls": ["-", "--", ":"][index // 10 % 3]}
             (line,) = panel.plot(experience, mean, label=text, **style)
             panel.fill_between(

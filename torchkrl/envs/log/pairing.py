@@ -37,9 +37,7 @@ def resampled(path: Path, rows: Rows, dt: float, angles: Sequence[int]) -> Rows:
         )
     joined = rows.joined & (np.diff(rows.times, prepend=0.0) <= max(GAP * usual, dt))
     edges = [*np.flatnonzero(~joined), len(joined)]
-    stretches = (
-        Rows(*(part[a:b] for part in rows)) for a, b in pairwise(edges)
-    )
+    stretches = (Rows(*(part[a:b] for part in rows)) for a, b in pairwise(edges))
     parts = [_resampled_stretch(stretch, dt, angles) for stretch in stretches]
     return Rows(*map(np.concatenate, zip(*parts, strict=True)))
 

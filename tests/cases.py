@@ -34,7 +34,7 @@ CASES = {
         80,
     ),
     "grid_td": Case(krl.GridTD(points_per_axis=7), krl.Pendulum(), 80),
-    "kernel_q": Case(krl.KernelQ(update_steps=50), krl.Gym("CartPole-v1"), 100),
+    "kernel_q": Case(krl.KernelQ(update_steps=50), krl.Gym("CartPole-v1"), 200),
     "gp_policy_iteration": Case(krl.GPPolicyIteration(**SMALL_GP), krl.ParkOnHill(), 20),
     "gp_online": Case(krl.GPOnline(**SMALL_GP, update_steps=10), SHORT_PENDULUM, 10),
     "gp_online scattered": Case(

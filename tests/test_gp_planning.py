@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from returns_of_a_model import model_returns
 
 import torchkrl
 from torchkrl import GPOnline, GPPolicyIteration, Gym, InputError, ParkOnHill, Space
@@ -115,19 +116,6 @@ def test_the_car_parks(settings):
     summary = train(GPPolicyIteration(**settings), ParkOnHill(), transitions=120, seed=5).summary
     assert summary["parked"] == [1]
     assert 0.9 < summary["eval_return"][0] <= 1.64
-
-
-def model_returns(agent, start, count=4000):
-    """Discounted returns of rollouts that sample the agent's own model."""
-    generator = torch.Generator().manual_seed(0)
-    states, returns = torch.tensor(start, dtype=torch.float64).repeat(count, 1), 0.0
-    alive = torch.ones(count, dtype=torch.bool)
-    for step in range(35):
-        mean, variance = agent.world.next_state(states, agent.greedy(states))
-        states = mean + variance.sqrt() * torch.randn(mean.shape, generator=generator)
-        alive &= ~ParkOnHill().terminal(states)
-        returns = returns + agent.gamma**step * alive * ParkOnHill.state_reward(states)
-    return returns
 
 
 def test_the_returns_moments_agree_with_rollouts_of_the_model():

@@ -21,7 +21,8 @@ def trained(request, tmp_path_factory):
 
 def observations(run, count=30):
     shape = (count, *run.learner.task.observations.array_shape)
-    return np.random.default_rng(0).uniform(-1, 1, shape)
+    rng = np.random.default_rng(0)
+    return rng.uniform(-1, 1, shape) * rng.choice([0.1, 1], (count, 1))
 
 
 def test_the_seed_decides_the_result(trained):

@@ -1,3 +1,4 @@
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,34 +9,34 @@ import torchkrl
 from torchkrl import Actions, Gaussians, GridTD, KernelQ, KernelTD, ResidualTD, Space, SparseLSTD
 
 GAMMA, LENGTH = 0.8, 6
-STATES = np.arange(LENGTH - 1.0)[:, None]
-# A step from s earns s, and the step that reaches the last state ends the episode.
-VALUES = [sum(GAMMA**t * (s + t) for t in range(LENGTH - 1 - s)) for s in range(LENGTH - 1)]
+STATES = np.arange(LENGTH)[:, None] * math.tau / LENGTH - 3
+# A ring of states: each step moves on by one, and earns 1 + cos of the new state.
+VALUES = np.linalg.solve(
+    np.eye(LENGTH) - GAMMA * np.eye(LENGTH, k=1) - GAMMA * np.eye(LENGTH, k=1 - LENGTH),
+    1 + np.cos(np.roll(STATES[:, 0], -1)),
+)
 
 
 @dataclass(eq=False)
 class Chain(torchkrl.Simulator):
     """One action, so the greedy policy is a fixed one."""
 
-    observations = Space(("cell",), (-0.5,), (LENGTH - 1.5,))
+    observations = Space(("angle",), (-math.pi,), (math.pi,), angles=(0,))
     actions = Actions(("step",), (1.0,), (1.0,), choices=((1.0,),))
     horizon = 20
 
     def move(self, states, actions):
-        return states.round() + actions
+        return self.observations.clamped(states + actions * math.tau / LENGTH)
 
     def reward(self, states, actions, next_states):
-        return next_states[..., 0] - 1
-
-    def terminal(self, states):
-        return states[..., 0] > LENGTH - 1.5
+        return 1 + next_states[..., 0].cos()
 
 
 def train(learner, env, **settings):
     return torchkrl.train(learner, env, progress=False, device="cpu", **settings)
 
 
-NARROW = {"gamma": GAMMA, "kernel": Gaussians([0.05, 0.1])}
+NARROW = {"gamma": GAMMA, "kernel": Gaussians([0.1, 0.2])}
 
 
 @pytest.mark.parametrize(
@@ -44,21 +45,22 @@ NARROW = {"gamma": GAMMA, "kernel": Gaussians([0.05, 0.1])}
         (KernelTD(**NARROW), 3000),
         (KernelTD(**NARROW, prune_every=20), 3000),
         (ResidualTD(**NARROW), 3000),
-        (GridTD(gamma=GAMMA, kernel=Gaussians(0.03), points_per_axis=41, step_size=0.1), 8000),
-        (SparseLSTD(**NARROW, lambda_ratio=1e-4, max_features=200), 1000),
+        (GridTD(gamma=GAMMA), 3000),
+        (SparseLSTD(**NARROW, lambda_ratio=1e-4), 1000),
         (KernelQ(**NARROW), 3000),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
 def test_a_fixed_policys_values_converge_to_the_known_ones(learner, transitions):
     policy = train(learner, Chain(), transitions=transitions, eval_episodes=0).policy()
-    np.testing.assert_allclose(policy.value(STATES), VALUES, atol=0.2)
+    np.testing.assert_allclose(policy.value(STATES), VALUES, rtol=0.02)
 
 
 def test_sparse_lstd_evaluates_a_batch_on_its_own():
     learner = SparseLSTD(**NARROW, lambda_ratio=1e-8)
-    value = learner.evaluate_policy(STATES, STATES[:, 0], STATES + 1, STATES[:, 0] == LENGTH - 2)
-    np.testing.assert_allclose(value(STATES), VALUES, atol=1e-5)
+    cells = np.arange(3.0)[:, None]
+    value = learner.evaluate_policy(cells, [1, 2, 5], cells + 1, terminated=[False, False, True])
+    np.testing.assert_allclose(value(cells), [1 + 0.8 * 6, 2 + 0.8 * 5, 5], atol=1e-5)
     with pytest.raises(torchkrl.InputError, match=r"\[N, D\]"):
         learner.evaluate_policy(STATES, STATES, STATES)
 

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import math
 import warnings
 from importlib.util import find_spec
 from typing import Any
@@ -57,7 +58,13 @@ def _atan2(sin: Tensor, cos: Tensor) -> Tensor:
 
 
 def _erfc(x: Tensor) -> Tensor:
-    return 1 - x.float().erf().double()
+    """The trapezoid rule of Chiarella and Reichel with step 1/2, which is exact in float64."""
+    z = x.abs().clamp(min=2**-16)
+    pi = torch.full_like(z, 3.140625) + (math.pi - 3.140625)  # Constants pass through float32.
+    nodes = (torch.arange(1, 13, dtype=x.dtype, device=x.device) / 2).square()
+    series = 1 / (2 * z) + z * ((-nodes).exp() / (nodes + z[..., None].square())).sum(-1)
+    upper = (-z * z).exp() * series / pi - 2 / ((4 * pi * z).clamp(max=700).exp() - 1)
+    return torch.where(x < 0, 2 - upper, upper)
 
 
 def _onnx(program: torch.export.ExportedProgram) -> bytes:
@@ -73,7 +80,7 @@ def _onnx(program: torch.export.ExportedProgram) -> bytes:
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         names: dict[str, Any] = {"input_names": ["observation"], "output_names": ["action"]}
         onnx = torch.onnx.export(
-            program.run_decompositions(table), dynamo=True, verbose=False, **names
+            program.run_decompositions(table), dynamo=True, optimize=False, verbose=False, **names
         )
     assert onnx is not None
     return onnx.model_proto.SerializeToString()

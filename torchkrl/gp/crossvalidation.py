@@ -58,7 +58,7 @@ def best_on_stretches(
     """For each output the smooth GP, unless the rough one predicts clearly better.
 
     The rows are standardised, and in order of time. The noise is set so that 95% intervals cover
-    95% of the rows left out. The targets become those that give the mean of all rows, so that rows
+    95% of a typical stretch. The targets become those that give the mean of all rows, so that rows
     which are not kept still count.
     """
     each = [_left_out(gp, inputs, targets) for gp in (rough, smooth)]
@@ -70,7 +70,8 @@ def best_on_stretches(
     weights, errors, variance = map(chosen, zip(*each, strict=True))
     priors = [(gp.prior.lengths, gp.prior.signal, gp.prior.trend) for gp in (rough, smooth)]
     lengths, signal, trend = map(chosen, zip(*priors, strict=True))
-    noise = (errors / Z_95**2 - variance).quantile(0.95, 1).clamp(min=least_noise)
+    needed = (errors / Z_95**2 - variance).clamp(min=least_noise).chunk(STRETCHES, 1)
+    noise = torch.stack([part.quantile(0.95, 1) for part in needed]).quantile(0.5, 0)
     gp = dataclasses.replace(smooth, prior=Hyperparameters(lengths, signal, trend, noise))
     implied = (gp.covariance(gp.inputs) @ weights[..., None])[..., 0] + noise[:, None] * weights
     return dataclasses.replace(gp, targets=implied.T.contiguous())

@@ -1,0 +1,151 @@
+"""What the learners reach at their defaults. Name the experiments to run, or none for all."""
+
+import argparse
+import dataclasses
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import torchkrl as krl
+from benchmarks import plants
+from tests.returns_of_a_model import model_returns
+from torchkrl.envs.hill import GOAL, START
+from torchkrl.training.loop import Loop
+from torchkrl.training.run import Run
+
+SEED = 2026
+QUIET = {"progress": False, "eval_episodes": 0, "seed": SEED}
+
+
+def train(learner: krl.Learner, env: Any, replicas: int, **settings: Any) -> Run:
+    """Evaluates once, at the end."""
+    run = krl.train(learner, env, replicas=replicas, **QUIET, **settings)
+    run.measures = {name: column.tolist() for name, column in run.evaluate(100).items()}
+    return run
+
+
+def extend(run: Run, episodes: int) -> None:
+    run.settings = run.source.settings = dataclasses.replace(run.settings, episodes=episodes)
+    Loop(run).fit()
+
+
+def report(label: str, run: Run, goal: float, values: list[float] | None = None) -> None:
+    values = sorted(values or run.measures["eval_return"])
+    print(
+        f"{label}, {max(run.summary['transitions'])} transitions: "
+        f"{sum(value >= goal for value in values)} of {len(values)} reach {goal}, "
+        f"median {statistics.median(values):.4g}, {values[0]:.4g} to {values[-1]:.4g}; "
+        f"{run.train_seconds / len(values):.1f} s each",
+        flush=True,
+    )
+
+
+def hill() -> None:
+    for step in ("stabilised", "paper"):
+        for transitions, goal in ((50, 1.2), (200, 1.5)):
+            learner = krl.GPPolicyIteration(value_step=step)
+            run = train(learner, krl.ParkOnHill(), 20, transitions=transitions)
+            report(f"hill, {step}", run, goal)
+            stable = sum(agent.plan.stable for agent in run.learner.agents)
+            print(f"  parked {sum(run.measures['parked']):.0f}, stable {stable}", end=", ")
+            print(f"at most {max(run.summary['iterations'])} iterations")
+
+
+def moments() -> None:
+    run = train(krl.GPPolicyIteration(), krl.ParkOnHill(noise=0.02), 3, transitions=100)
+    for replica, agent in enumerate(run.learner.agents):
+        for start in (START, GOAL):
+            mean, variance = run.policy(replica).return_moments(start)
+            returns = model_returns(agent, start, 3000)
+            print(f"{start}: predicted {mean:.3f} +- {variance**0.5:.3f}", end=", ")
+            print(f"rollouts {returns.mean():.3f} +- {returns.std():.3f}", flush=True)
+
+
+def on_gym(learner: krl.Learner, *rows: tuple[str, int, int, float]) -> Callable[[], None]:
+    def experiment() -> None:
+        for name, transitions, replicas, goal in rows:
+            run = train(learner, name, replicas, transitions=transitions)
+            report(f"{learner.name} on {name}", run, goal)
+
+    return experiment
+
+
+def unseen() -> None:
+    for plant in (plants.Tanks, plants.Dish, plants.Barge):
+        random, reference = plants.reference_returns(plant(), 100)
+        run = train(krl.GPOnline(), plant, 5, transitions=400)
+        scores = [(value - random) / (reference - random) for value in run.measures["eval_return"]]
+        report(f"{plant.__name__} (random {random:.1f}, LQR {reference:.1f})", run, 0.9, scores)
+        print(f"  median return {statistics.median(run.measures['eval_return']):.1f}")
+
+
+def curve(label: str, learner: krl.Learner, replicas: int = 100, **env: int) -> None:
+    run = krl.train(learner, krl.Pendulum(**env), episodes=25, replicas=replicas, **QUIET)
+    scores = []
+    for episodes in (25, 50, 300):
+        extend(run, episodes)
+        scores.append(run.evaluate(100)["score"])
+    features = statistics.fmean(run.summary["features"])
+    print(f"{label:34}", *(f"{score.mean():.4f}" for score in scores), end=" ")
+    print(f"worst {scores[-1].min():.3f}, {features:.0f} features", end=" ")
+    print(f"(at most {max(run.summary['features'])}), {run.train_seconds:.0f} s", flush=True)
+
+
+def td() -> None:
+    even = krl.Gaussians(symmetric=True)
+    curve("kernel_td multi_gauss", krl.KernelTD(kernel=krl.Gaussians([0.08, 0.11, 0.15])))
+    curve("kernel_td symmetric", krl.KernelTD(kernel=even))
+    curve("residual_td", krl.ResidualTD())
+    curve("grid_td", krl.GridTD())
+    curve("grid_td symmetric", krl.GridTD(kernel=even))
+    curve("sparse_lstd", krl.SparseLSTD())
+    curve("experiment=beat_the_grid", krl.SparseLSTD(kernel=krl.Gaussians(0.12, symmetric=True)))
+
+
+def distractors() -> None:
+    curve("projections", krl.KernelTD(kernel=krl.Gaussians(projections=2)), distractors=4)
+    curve("gauss", krl.KernelTD(), replicas=10, distractors=4)
+
+
+def pruning() -> None:
+    learner = krl.KernelTD(prune_every=25)
+    run = krl.train(learner, krl.Pendulum(), episodes=200, replicas=100, **QUIET)
+    for episodes in (300, 3000):
+        extend(run, episodes - 100)
+        before = run.train_seconds
+        extend(run, episodes)
+        print(
+            f"{episodes} episodes: {statistics.fmean(run.summary['features']):.1f} features, ",
+            end="",
+        )
+        print(f"{10 * (run.train_seconds - before):.0f} ms an episode, ", end="")
+        print(f"score {run.evaluate(100)['score'].mean():.3f}", flush=True)
+
+
+EXPERIMENTS = {
+    **{
+        function.__name__: function
+        for function in (hill, moments, unseen, td, distractors, pruning)
+    },
+    "pendulum": on_gym(krl.GPOnline(), *(("Pendulum-v1", n, 20, -150) for n in (100, 200))),
+    "car": on_gym(krl.GPOnline(), ("MountainCarContinuous-v0", 500, 10, 90)),
+    "cartpole": on_gym(krl.GPOnline(), ("CartPole-v1", 500, 10, 475)),
+    "harder": on_gym(
+        krl.GPOnline(), ("InvertedPendulum-v5", 500, 3, 950), ("Acrobot-v1", 500, 3, -100)
+    ),
+    "kernel_q": on_gym(
+        krl.KernelQ(),
+        ("MountainCar-v0", 30_000, 10, -110),
+        ("CartPole-v1", 30_000, 10, 475),
+        ("Acrobot-v1", 30_000, 10, -100),
+    ),
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(EXPERIMENTS))
+    torch.set_num_threads(1)
+    for name in parser.parse_args().names or EXPERIMENTS:
+        EXPERIMENTS[name]()

@@ -15,7 +15,7 @@ from torchkrl.envs.hill import GOAL, START
 from torchkrl.training.loop import Loop
 from torchkrl.training.run import Run
 
-SEED = 2026
+SEED, WIDTHS = 2026, [0.08, 0.11, 0.15]
 QUIET = {"progress": False, "eval_episodes": 0, "seed": SEED}
 
 
@@ -95,8 +95,8 @@ def curve(label: str, learner: krl.Learner, replicas: int = 100, **env: int) -> 
 
 def td() -> None:
     even = krl.Gaussians(symmetric=True)
-    curve("kernel_td multi_gauss", krl.KernelTD(kernel=krl.Gaussians([0.08, 0.11, 0.15])))
-    curve("kernel_td symmetric", krl.KernelTD(kernel=even))
+    curve("kernel_td multi_gauss", krl.KernelTD(kernel=krl.Gaussians(WIDTHS)))
+    curve("kernel_td symmetric", krl.KernelTD(kernel=krl.Gaussians(WIDTHS, True)))
     curve("residual_td", krl.ResidualTD())
     curve("grid_td", krl.GridTD())
     curve("grid_td symmetric", krl.GridTD(kernel=even))

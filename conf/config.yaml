@@ -4,6 +4,7 @@ defaults:
   - env: pendulum
   - kernel: gauss
   - learner: kernel_td
+  - experiment: null
   - override hydra/job_logging: none
 
 seed: 0

@@ -21,6 +21,11 @@ Usage:
 EXAMPLES = """\
 Examples:
   torchkrl learner=kernel_td kernel=multi_gauss
+  torchkrl learner=gp_policy_iteration env=park_on_hill
+  torchkrl learner=gp_online env=gym env.id=Pendulum-v1 train.transitions=200
+  torchkrl learner=gp_policy_iteration env=log env.path=run.csv \\
+      'env.state=[angle,speed]' 'env.action=[torque]' 'env.angles=[angle]' env.reward=reward
+  torchkrl export outputs/RUN --format c --max-features 200 --out controller.c
   torchkrl -m learner=kernel_td learner.alpha=1,0.77,0.625 seed=0,1
   torchkrl resume outputs/RUN train.episodes=600"""
 

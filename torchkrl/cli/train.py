@@ -112,18 +112,20 @@ def train_with_hydra(arguments: list[str]) -> None:
         raise InputError(_explain(error)) from error
 
 
+def compose(overrides: list[str]) -> DictConfig:
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        return hydra.compose("config", overrides)
+
+
 def compose_environment(overrides: list[str]) -> Any:
     from torchkrl.cli.build import component
 
     keys = list(parse_overrides(overrides))
     if others := [key for key in keys if key.partition(".")[0] != "env"]:
-        raise InputError(f"evaluate takes only env=NAME and env.KEY=VALUE, not {others[0]}.")
+        raise InputError(f"Only env=NAME and env.KEY=VALUE can be given here, not {others[0]}.")
     try:
-        with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-            config = hydra.compose("config", ["env=gym"] * ("env" not in keys) + overrides)
-        return component(
-            "env", OmegaConf.to_container(config.env, resolve=True, throw_on_missing=True)
-        )
+        env = compose(["env=gym"] * ("env" not in keys) + overrides).env
+        return component("env", OmegaConf.to_container(env, resolve=True, throw_on_missing=True))
     except (HydraException, OmegaConfBaseException) as error:
         raise InputError(_explain(error)) from error
 

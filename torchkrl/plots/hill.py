@@ -11,8 +11,8 @@ from torchkrl.spaces import tensor
 STEPS_NUMBERED = 6
 
 
-def car_path(env: hill.ParkOnHill, learner: Learner) -> Figure:
-    states = env.rollout(learner.controller(0), 1, 1, learner.device).states[:, 0, 0]
+def car_path(env: hill.ParkOnHill, learner: Learner, replica: int = 0) -> Figure:
+    states = env.rollout(learner.controller(replica), 1, 1, learner.device).states[:, 0, 0]
     path = torch.cat([tensor([hill.START], learner.device), states])
     x, speed, height = array(path[:, 0]), array(path[:, 1]), array(hill.height(path[:, 0]))
     ground = torch.linspace(-1, 1, 200, device=learner.device)

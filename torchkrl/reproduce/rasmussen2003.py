@@ -1,0 +1,71 @@
+"""Rasmussen and Kuss (2003), section 3."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from torchkrl.envs import hill
+from torchkrl.gp.validation import model_errors
+from torchkrl.plots import gp
+from torchkrl.plots.hill import car_path
+from torchkrl.reproduce.claims import Claim, at_most
+from torchkrl.spaces import tensor
+from torchkrl.training.run import Run
+
+LABELS = {"paper": "paper's step", "stabilised": "stabilised step", "ernst": "Ernst's equation"}
+
+
+def quick(name: str) -> list[str]:
+    return ["replicas=3"]
+
+
+def figures(folder: Path) -> Iterator[tuple[str, Figure]]:
+    """Of the replica with the median return."""
+    run: Any = Run.open(folder / "paper", device="cpu")
+    replica = int(np.argsort(run.summary["eval_return"])[run.learner.replicas // 2])
+    agent = run.learner.agents[replica]
+    yield "1_hill", car_path(run.env, run.learner, replica)
+    yield "2_value_by_iteration", gp.value_by_iteration(agent)
+    yield "3_transitions", gp.transition_diagram(agent)
+
+
+def claims(folder: Path) -> list[Claim]:
+    found = []
+    for name, label in LABELS.items():
+        run: Any = Run.open(folder / name, device="cpu")
+        agents, held_out = run.learner.agents, run.env.held_out(run.device).test
+        errors = np.array([model_errors(a.world, held_out).rmse[0].numpy() for a in agents])
+        paths = run.env.rollout(run.learner.controller(), len(agents), 1, run.device).states
+        near = (paths[:, :, 0, 0] - tensor(hill.GOAL[0], run.device)).abs() <= hill.TARGET_RADIUS
+        arrival = (near.cumsum(0) == 0).sum(0).numpy() + 1.0
+        parked = np.array(run.summary["parked"])
+        iterations = np.array(run.summary["iterations"], float)
+        if name != "stabilised":
+            found += [
+                at_most(
+                    f"[{label}] The model's error in x is within 0.02.", "RMSE", errors[:, 0], 0.02
+                ),
+                at_most(f"[{label}] Its error in speed is within 0.2.", "RMSE", errors[:, 1], 0.2),
+            ]
+        found += [
+            # The count includes the iteration that finds no change.
+            at_most(
+                f"[{label}] Values are stable after 6 improvements.",
+                "iterations",
+                iterations - 1,
+                6.5,
+            ),
+            at_most(
+                f"[{label}] The car arrives in about 5 steps (taken as 6).", "steps", arrival, 6.5
+            ),
+            Claim(
+                f"[{label}] It then stays (taken as in most runs).",
+                "parked",
+                [parked],
+                parked - 0.5,
+            ),
+        ]
+    return found

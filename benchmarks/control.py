@@ -26,8 +26,8 @@ def train(learner: krl.Learner, env: Any, replicas: int, **settings: Any) -> Run
     return run
 
 
-def extend(run: Run, episodes: int) -> None:
-    run.settings = run.source.settings = dataclasses.replace(run.settings, episodes=episodes)
+def extend(run: Run, **budget: int) -> None:
+    run.settings = run.source.settings = dataclasses.replace(run.settings, **budget)
     Loop(run).fit()
 
 
@@ -85,7 +85,7 @@ def curve(label: str, learner: krl.Learner, replicas: int = 100, **env: int) -> 
     run = krl.train(learner, krl.Pendulum(**env), episodes=25, replicas=replicas, **QUIET)
     scores = []
     for episodes in (25, 50, 300):
-        extend(run, episodes)
+        extend(run, episodes=episodes)
         scores.append(run.evaluate(100)["score"])
     features = statistics.fmean(run.summary["features"])
     print(f"{label:34}", *(f"{score.mean():.4f}" for score in scores), end=" ")
@@ -113,13 +113,11 @@ def pruning() -> None:
     learner = krl.KernelTD(prune_every=25)
     run = krl.train(learner, krl.Pendulum(), episodes=200, replicas=100, **QUIET)
     for episodes in (300, 3000):
-        extend(run, episodes - 100)
+        extend(run, episodes=episodes - 100)
         before = run.train_seconds
-        extend(run, episodes)
-        print(
-            f"{episodes} episodes: {statistics.fmean(run.summary['features']):.1f} features, ",
-            end="",
-        )
+        extend(run, episodes=episodes)
+        features = statistics.fmean(run.summary["features"])
+        print(f"{episodes} episodes: {features:.1f} features, ", end="")
         print(f"{10 * (run.train_seconds - before):.0f} ms an episode, ", end="")
         print(f"score {run.evaluate(100)['score'].mean():.3f}", flush=True)
 

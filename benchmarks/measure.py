@@ -1,11 +1,14 @@
 """Timing and memory, shared by the benchmarks."""
 
 import ctypes
+import multiprocessing
 import re
 import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
+
+import torch
 
 
 def interleaved(jobs: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
@@ -36,3 +39,15 @@ def added_megabytes(job: Callable[[], object]) -> float:
     before = _status_megabytes("VmRSS")
     job()
     return peak_megabytes() - before
+
+
+def _measured(job: Callable[..., float | None], *arguments: object) -> tuple[float, float]:
+    torch.set_num_threads(1)
+    started = time.perf_counter()
+    return job(*arguments) or time.perf_counter() - started, peak_megabytes()
+
+
+def in_new_process(job: Callable[..., float | None], *arguments: object) -> tuple[float, float]:
+    """The seconds that a job reports, or else takes, and the peak memory of its own process."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(_measured, (job, *arguments))

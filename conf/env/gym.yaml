@@ -5,3 +5,4 @@ kwargs: null
 angles: []
 replay: true
 eval_copies: 50
+eval_midway: 10

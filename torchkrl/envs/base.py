@@ -94,6 +94,10 @@ class Environment(Component, ABC):
         """Whether there is something to run episodes on."""
         return True
 
+    def episodes_midway(self, episodes: int) -> int:
+        """How many of the final evaluation's episodes the earlier reports run."""
+        return episodes
+
     def default_budget(self) -> dict[str, int]:
         """A budget that takes the place of the learner's default."""
         return {}

@@ -65,7 +65,7 @@ def best_on_stretches(
     is_rough = _clearly_smaller(each[0][1], each[1][1])
 
     def chosen(pair: Sequence[Tensor]) -> Float[Tensor, "output ..."]:
-        return torch.where(is_rough.view(-1, *[1] * (pair[0].ndim - 1)), *pair)
+        return torch.where(is_rough.view(-1, *[1] * (pair[0].ndim - 1)), pair[0], pair[1])
 
     weights, errors, variance = map(chosen, zip(*each, strict=True))
     priors = [(gp.prior.lengths, gp.prior.signal, gp.prior.trend) for gp in (rough, smooth)]

@@ -6,7 +6,7 @@ No step reads a value back to the host. docs/egd.md derives the events.
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn.functional import pad, threshold_
+from torch.nn.functional import pad
 
 from torchkrl.lasso.problem import PARALLEL, ROUGH, ROUNDING, SOLVED, Problems, Solutions, Status
 from torchkrl.lasso.torch_factor import Factors, Slots
@@ -54,7 +54,7 @@ class Descents:
         self.finite = (self.correlation.norm(dim=1, keepdim=True) + energy).isfinite()
         self.allowed = mask.double()  # Neither masked nor frozen.
         # Gates are 1 where open and -inf elsewhere: arithmetic is faster than selecting by flags.
-        self.inactive = threshold_(self.allowed.clone(), 0.0, -torch.inf)
+        self.inactive = torch.threshold_(self.allowed.clone(), 0.0, -torch.inf)
         self.candidate = self.inactive.clone()  # And not waiting for a feature to leave.
         self.lam_0 = self._largest(self.correlation)
         self.resolution = ROUNDING * self.lam_0
@@ -105,7 +105,8 @@ class Descents:
         torch.addcmul(self.correlation, self.lam, slope, value=-1, out=sign).sign_()
         level = (self.lam * (1 - ROUNDING)).masked_fill_(self.size == self.rank, torch.inf)
         torch.addcmul(level, sign, self.correlation, value=-1, out=slack).clamp_(min=0.0)
-        threshold_(torch.addcmul(self.candidate, sign, slope, value=-1, out=closing), PARALLEL, 0.0)
+        torch.addcmul(self.candidate, sign, slope, value=-1, out=closing)
+        torch.threshold_(closing, PARALLEL, 0.0)
         # Only rounding could bring a feature straight back.
         elsewhere = sign.gather(1, self.event).mul_(self.left_pull) <= 0
         closing.scatter_(1, self.event, closing.gather(1, self.event).mul_(elsewhere))

@@ -70,7 +70,7 @@ class Run:
 
     def report(self) -> None:
         """Evaluate, and add the result to the metrics."""
-        source, episodes = self.source, self.settings.eval_episodes
+        source = self.source
         totals = torch.stack([source.episodes.double(), source.return_sums])
         finished, returns = totals - self.reported
         self.metrics.add(
@@ -84,11 +84,30 @@ class Run:
                 if isinstance(source, Rollouts)
                 else returns * torch.nan,
                 "train_seconds": torch.full_like(returns, self.train_seconds),
-                **(self.evaluate(episodes) if episodes else {}),
+                **self._measures(),
             }
         )
         if self.report_is_due():
             self.reported = totals
+
+    def _measures(self) -> Measures:
+        episodes = self.settings.eval_episodes
+        if not self.source.finished():
+            episodes = self.env.episodes_midway(episodes)
+        return self.evaluate(episodes) if episodes else {}
+
+    def withdraw_closing_report(self) -> None:
+        """Make an extended run's metrics those of a run that never stopped here."""
+        episodes = self.settings.eval_episodes
+        if not self.report_is_due():
+            self.metrics.reports.pop()
+        elif self.env.episodes_midway(episodes) < episodes:
+            kept = self.metrics.last()
+            self.metrics.reports.pop()
+            self.metrics.add(
+                {name: kept[name] for name in kept if name not in self.env.measures}
+                | self._measures()
+            )
 
     def has_reported(self) -> bool:
         return (

@@ -1,0 +1,2 @@
+_target_: parts.Slider
+gain: 0.2

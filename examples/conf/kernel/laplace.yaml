@@ -1,0 +1,2 @@
+_target_: parts.Laplace
+width: 0.3

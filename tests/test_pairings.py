@@ -1,0 +1,50 @@
+"""Every learner, kernel and environment together: it runs, or is refused with the reason."""
+
+import json
+
+import pytest
+from cases import SMALL_GP
+from test_log_learning import slider_log
+
+from torchkrl.cli.configs import options
+
+GP = ("gp_policy_iteration", "gp_online")
+SMALL = {
+    **{name: [f"learner.{key}={value}" for key, value in SMALL_GP.items()] for name in GP},
+    "grid_td": ["learner.points_per_axis=4"],
+}
+LOG = ["env.path=log.csv", "env.state=[x]", "env.action=[push]", "env.reward=reward"]
+QUICK = ["train.transitions=20", "eval.episodes=0", "report.figures=false", "hydra.run.dir=run"]
+
+
+def reason_against(learner, kernel, env):
+    if learner in GP and kernel:
+        return "takes no kernel set"
+    if learner not in (*GP, "kernel_q") and env in ("gym", "log"):
+        return "needs a model"
+    if kernel == "symmetric" and (learner == "kernel_q" or env == "park_on_hill"):
+        return "Symmetric kernels assume"
+    if env == "log" and learner != "gp_policy_iteration":
+        return "learns by acting"
+    return None
+
+
+@pytest.mark.parametrize("env", options("env"))
+@pytest.mark.parametrize(
+    ("learner", "kernel"),
+    [
+        *((learner, None) for learner in GP),
+        *((learner, kernel) for learner in options("learner") for kernel in options("kernel")),
+    ],
+)
+def test_a_pairing_runs_or_is_refused_before_training(learner, kernel, env, cli, tmp_path):
+    slider_log(tmp_path / "log.csv")
+    choices = [f"learner={learner}", f"env={env}", *[f"kernel={kernel}"] * bool(kernel)]
+    status, output = cli(*choices, *SMALL.get(learner, []), *LOG * (env == "log"), *QUICK)
+    if reason := reason_against(learner, kernel, env):
+        assert status == 1
+        assert reason in output
+        assert not (tmp_path / "run").exists()
+    else:
+        assert status == 0, output
+        assert json.loads((tmp_path / "run/summary.json").read_text())["transitions"] == [20]

@@ -1,0 +1,66 @@
+"""The one-way order of imports, and the public names."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import torchkrl
+
+PACKAGE = Path(torchkrl.__file__).parent
+# Each may import from those before it.
+ORDER = [
+    *["errors", "records", "buffers", "streams", "spaces", "components", "lasso", "kernels"],
+    *["envs", "gp", "policies", "learners", "training", "plots", "export", "api", "reproduce"],
+    *["cli", "__main__"],
+]
+OWNERS = {
+    "hydra": "cli/",
+    "omegaconf": "cli/",
+    "lightning": "training/fabric",
+    "gpytorch": "gp/fitting",
+    "numba": "lasso/numba_",
+    "matplotlib": ("plots/", "reproduce/"),
+    "pandas": "envs/log/",
+    "gymnasium": "envs/gym",
+}
+# Names may join this list. None may leave it.
+RELEASED = """
+train resume evaluate load plot export_policy TorchKRLError InputError EGD EGDResult Status
+KernelSet Gaussians Simulator Pendulum ParkOnHill Gym Log Transitions Space Actions Policy
+Controller Learner KernelTD ResidualTD SparseLSTD GridTD KernelQ GPPolicyIteration GPOnline
+"""
+
+
+def violations(path, source):
+    layer = path.split("/")[0].removesuffix(".py")
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for alias in node.names:
+                top, inner, *_ = [*(prefix + alias.name).split("."), "api"]
+                if top == "torchkrl" and ORDER.index(inner) > ORDER.index(layer):
+                    yield inner
+                if not path.startswith(OWNERS.get(top, "")):
+                    yield top
+
+
+def test_imports_run_one_way():
+    found = {
+        (path, wrong)
+        for path in PACKAGE.rglob("*.py")
+        for wrong in violations(path.relative_to(PACKAGE).as_posix(), path.read_text("utf-8"))
+    }
+    assert not found
+
+
+@pytest.mark.parametrize(
+    "source", ["from torchkrl import plots", "import torchkrl", "def f(): from hydra.core import x"]
+)
+def test_the_import_check_can_fail(source):
+    assert list(violations("gp/new.py", source))
+
+
+def test_the_public_names_are_the_released_ones():
+    assert sorted(torchkrl.__all__) == sorted(RELEASED.split())
+    assert all(getattr(torchkrl, name).__doc__ for name in torchkrl.__all__)

@@ -1,0 +1,72 @@
+"""The manual's commands and examples run, its links hold, and it names every key."""
+
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from omegaconf import OmegaConf
+
+import torchkrl
+from torchkrl.cli.configs import CONF
+from torchkrl.training.settings import KEYS
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```(sh|python|c)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+TEXTS = {page: page.read_text("utf-8") for page in PAGES}
+
+
+def cheaper(arguments):
+    if not any(word.startswith(("train.", "learner=")) for word in arguments) or (
+        arguments[0] in ("resume", "--cfg")
+    ):
+        return arguments
+    plans = any(word.startswith("learner=gp") for word in arguments)
+    small = ["learner.support_points=49", "learner.model_points=30"] * plans
+    return [*arguments, "report.figures=false", "eval.episodes=1", *small]
+
+
+@pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(TEXTS[p])], ids=lambda p: p.name)
+def test_commands_and_examples_run(page, quick, cli, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    for language, text in BLOCK.findall(TEXTS[page]):
+        if language == "c":
+            Path("main.c").write_text(text)
+        elif language == "python":
+            exec(text, {})
+        else:
+            for program, *arguments in map(shlex.split, text.replace("\\\n", "").splitlines()):
+                if program == "cd":
+                    monkeypatch.chdir(*arguments)
+                elif program == "torchkrl":
+                    status, output = cli(*(cheaper(arguments) if quick else arguments))
+                    assert status == 0, output
+                else:
+                    subprocess.run([program, *arguments], check=True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_hold(page):
+    for target, heading in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", TEXTS[page]):
+        path = (page.parent / target).resolve() if target else page
+        assert path.exists()
+        if heading:
+            titles = re.findall(r"^#+ (.*)", TEXTS[path], re.MULTILINE)
+            assert heading in [re.sub(r"[^\w-]", "", t.lower().replace(" ", "-")) for t in titles]
+
+
+def test_every_key_and_public_name_is_documented():
+    keys = set(KEYS.values())
+    for group in ("learner", "kernel", "env"):
+        for config in map(OmegaConf.load, (CONF / group).iterdir()):
+            keys |= {f"{group}.{key}" for key in config.get(group, config)}
+    tables = TEXTS[ROOT / "docs/configuration.md"] + TEXTS[ROOT / "docs/logs.md"]
+    missing = [key for key in keys if f"`{key}`" not in tables]
+    assert [key for key in missing if not key.endswith(("_target_", "defaults"))] == []
+    named = set(re.findall(r"`(\w+)", TEXTS[ROOT / "docs/python.md"]))
+    assert named >= set(torchkrl.__all__)

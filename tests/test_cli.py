@@ -56,7 +56,7 @@ def test_tensorboard_gets_the_metrics(cli, tmp_path):
     [
         ("learner.gama=0.5", "Did you mean 'learner.gamma'"),
         ("+learner.gama=0.5", "Did you mean 'learner.gamma'"),
-        ("trian.episodes=3", "Did you mean 'train'"),
+        ("trian.episodes=3", "Did you mean 'train' or 'trial'?"),
         ("learner=kernal_td", "Did you mean 'kernel_td'"),
         ("resum run", "Did you mean 'resume'"),
         ("learner.gamma=1.5", "learner.gamma must be in [0, 1)"),

@@ -13,10 +13,15 @@ from watchers import no_stray_tensors
 import torchkrl
 
 
-@pytest.fixture(scope="module", params=CASES)
+RUNS = {}
+
+
+@pytest.fixture(params=CASES)
 def trained(request, tmp_path_factory):
     case = CASES[request.param]
-    return case, case.train(out=tmp_path_factory.mktemp("run"))
+    if request.param not in RUNS:
+        RUNS[request.param] = case.train(out=tmp_path_factory.mktemp("run"))
+    return case, RUNS[request.param]
 
 
 def observations(run, count=30):
@@ -84,7 +89,16 @@ def test_the_summary_and_evaluate_agree(trained):
     assert torchkrl.evaluate(run.folder)["eval_return"] == pytest.approx(summary["eval_return"])
 
 
-@pytest.mark.parametrize("kind", RUNNERS)
+# Tracing takes long, so the quick tests do it for one learner with each kind of controller.
+TRACED = ("kernel_td", "kernel_q", "gp_online scattered")
+EXPORTS = [
+    pytest.param(name, kind, marks=[] if kind == "c" or name in TRACED else pytest.mark.slow)
+    for name in CASES
+    for kind in RUNNERS
+]
+
+
+@pytest.mark.parametrize(("trained", "kind"), EXPORTS, indirect=["trained"])
 def test_an_export_acts_as_the_policy(trained, tmp_path, kind):
     _, run = trained
     points, path = observations(run, 200), tmp_path / f"policy.{SUFFIXES[kind]}"

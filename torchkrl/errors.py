@@ -50,8 +50,10 @@ def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """Sentences that offer the nearest of `choices` and list them all."""
+    """Sentences that offer the nearest of `choices`, or those tied for it, and list them all."""
     choices = sorted(choices)
-    nearest = difflib.get_close_matches(word, choices, n=1)
-    guess = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    close = difflib.get_close_matches(word, choices)
+    likeness = [difflib.SequenceMatcher(None, choice, word).ratio() for choice in close]
+    nearest = sorted(close[: likeness.count(max(likeness, default=0))])
+    guess = f"Did you mean {' or '.join(map(repr, nearest))}? " if nearest else ""
     return f"{guess}Choose from: {', '.join(choices)}."

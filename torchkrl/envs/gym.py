@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 # Evaluation ends an episode here, in case the environment never does.
 LONGEST_EPISODE = 10_000
+# Over all replicas, though each gets at least one.
+MOST_COPIES = 1000
 
 
 @dataclass(eq=False)
@@ -31,7 +33,7 @@ class Gym(Environment):
     kwargs: for `gymnasium.make`.
     angles: the index of each observed raw angle, and [cosine, sine] indices for each pair.
     replay: on resume, reach the stored state by repeating the episode's actions.
-    eval_copies: environments that evaluation runs side by side.
+    eval_copies: environments that evaluation runs side by side for each replica.
     eval_midway: the most episodes of an evaluation before the last, to spare their cost.
     source: in place of `id`, an environment object or a function that makes one.
     """
@@ -120,7 +122,7 @@ class Gym(Environment):
 
     def evaluate(self, act: Act, replicas: int, episodes: int, device: torch.device) -> Measures:
         """On the reset seeds from 0 up."""
-        task, width = self.task(), min(max(self.eval_copies // replicas, 1), episodes)
+        task, width = self.task(), min(self.eval_copies, max(MOST_COPIES // replicas, 1), episodes)
         with ExitStack() as stack:
             copies = [GymCopy(self._closing(stack), task) for _ in range(replicas * width)]
             total = np.zeros(replicas)

@@ -30,8 +30,8 @@ class Fence:
 
     @classmethod
     def of(cls, sides: list[tuple[int, float, float, float]], like: Tensor) -> "Fence":
-        signs, limits, rewards = like.new_tensor([side[1:] for side in sides]).T.clone()
-        return cls([side[0] for side in sides], signs, limits, rewards)
+        dims, *columns = zip(*sides, strict=True)
+        return cls(list(dims), *map(like.new_tensor, columns))
 
     @classmethod
     def around(

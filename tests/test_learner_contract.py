@@ -12,7 +12,6 @@ from watchers import no_stray_tensors
 
 import torchkrl
 
-
 RUNS = {}
 
 

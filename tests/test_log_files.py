@@ -50,6 +50,7 @@ SAVED = {
     "tabs": text(separator="\t"),
     "byte-order mark and CRLF": "\ufeff" + text(end="\r\n"),
     "a title": 'Rig 4, "angle and speed"\n\n' + text(),
+    "units": text([NAMES, ["s", "rad", "1/s", "N m", "-"], *ROWS[1:]]),
     "blank rows": text([*ROWS[:9], [], [""] * 5, *ROWS[9:], []]),
     "spaces and case": text([[f" {name.upper()} " for name in NAMES], *ROWS[1:]], ", "),
     "extra columns": text([['"a, b"', *row[::-1], ""] for row in ROWS]),
@@ -79,13 +80,14 @@ def test_a_file_as_people_save_it_gives_the_clean_result(read, form):
         (dated("%d/%m/%Y %H:%M:%S", datetime(2026, 2, 1, 23, 59, 50), 1), {}, "env.time_format"),
         (text().encode("utf-16"), {}, "env.encoding"),
         ("", {}, "is empty"),
+        (text([NAMES, *([*row[:4], ""] for row in ROWS[1:])]), {}, "'reward' is empty in every"),
         (text(ROWS[:1]), {}, "no rows"),
         (text(ROWS[:5]), {}, "gives 3 transitions"),
         (text(), {"reward": None}, "one kind of reward"),
         (text(), {"dt": 0.01}, "Set env.dt to 0.25 or more"),
         (text(), {"angles": ["torque"]}, "env.angles"),
     ],
-    ids=range(15),
+    ids=lambda value: str(value)[-20:],
 )
 def test_a_fault_is_named_with_its_place_or_remedy(read, content, settings, message):
     with pytest.raises(InputError, match=message):
@@ -125,3 +127,9 @@ def test_resampling_interpolates_states_round_the_circle_and_averages_actions(re
 def test_a_log_past_the_limit_is_refused_unread(read):
     with pytest.raises(InputError, match="limit of 2,000,000 rows"):
         read(b"not even a table\n" * (table.MOST_ROWS + 2))
+
+
+@pytest.mark.parametrize("cell", ["-2.518,25", "-2 518,25", "\N{MINUS SIGN}2\u202f518,25"])
+def test_marks_between_thousands(read, cell):
+    content = with_cell(2, "speed", "X").replace(",", ";").replace(".", ",").replace("X", cell)
+    assert read(content).states[0, 1] == -2518.25

@@ -1,8 +1,13 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from matplotlib.image import imread
 
+from torchkrl.cli import reproduce
 from torchkrl.reproduce.claims import at_most, exceeds
+
+TINY = {"loth2007": ["train.episodes=2"], "rasmussen2003": ["learner.support_points=49"]}
 
 
 def test_a_verdict_follows_the_confidence_interval():
@@ -12,8 +17,15 @@ def test_a_verdict_follows_the_confidence_interval():
     assert exceeds("", "", values + 0.01, values).verdict == "reproduces"
 
 
+@pytest.mark.parametrize("tiny", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("paper", "figures"), [("loth2007", 5), ("rasmussen2003", 3)])
-def test_quick_mode_draws_the_figures_and_tests_the_claims(paper, figures, cli, tmp_path):
+def test_quick_mode_draws_the_figures_and_tests_the_claims(
+    paper, figures, tiny, cli, tmp_path, monkeypatch
+):
+    if tiny:
+        overrides = ["replicas=2", *TINY[paper]]
+        monkeypatch.setattr(f"torchkrl.reproduce.{paper}.quick", lambda name: overrides)
+        monkeypatch.setattr(reproduce, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     status, output = cli("reproduce", paper, "--quick", "--out", "paper")
     assert status == 0
     assert (tmp_path / "paper/claims.txt").read_text().strip() in output

@@ -40,7 +40,9 @@ def test_runs_from_python_are_grouped_by_their_settings(tmp_path):
     assert groups == ["learner.kernel.widths=[0.1]", "learner.kernel.widths=[0.2]"]
 
 
-@pytest.mark.parametrize("launcher", ["basic", "joblib", "submitit_local"])
+@pytest.mark.parametrize(
+    "launcher", [pytest.param("basic", marks=pytest.mark.slow), "joblib", "submitit_local"]
+)
 def test_a_failed_job_is_reported_and_loses_no_other(launcher, python, tmp_path, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     jobs = ["learner.gamma=0.5,7,0.9", f"hydra/launcher={launcher}"]

@@ -111,7 +111,7 @@ class Support:
         constant = (lengths.square() * precision).log() - weight * offset * offset
         left = torch.cat([weight / -2, weight * offset, constant.sum(1, keepdim=True) / 2], 1)
         right = torch.cat([points * points, points, torch.ones_like(points[:, :1])], 1)
-        kernel = (left @ right.T).clamp(min=-100.0).exp()
+        kernel = (left @ right.T).clamp_(min=-100.0).exp_()
         for dim in angles:
             near = wrap(mean[:, dim, None] - block[:, dim]).abs()
             rate = precision[:, dim, None] / -2

@@ -13,7 +13,9 @@ from torchkrl.errors import InputError
 
 SAMPLE = 2000
 FLAGS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
-FRACTION = r"(?<=:\d\d)[.,](\d+)"
+# Compiled, so that pandas never hands them to PyArrow, which has no lookbehind.
+FRACTION = re.compile(r"(?<=:\d\d)[.,](\d+)")
+THOUSANDS_SPACE = re.compile(r"(?<=\d)\s(?=\d{3}(?!\d))")
 
 
 def refuse(path: Path, column: pd.Series, wrong: pd.Series, problem: str) -> NoReturn:
@@ -28,9 +30,21 @@ def _pattern(decimal: str) -> str:
     return rf"[-+]?{whole}(?:{mark}\d*)?(?:[eE][-+]?\d+)?"
 
 
+def are_units(row: pd.Series) -> bool:
+    text = row.dropna().astype(str)
+    return len(text) > 1 and not text.str.fullmatch(r"\W*\d[\d\s.,eE+-]*").any()
+
+
+def _plain(text: pd.Series) -> pd.Series:
+    """Without typographic minus signs, or spaces between thousands."""
+    text = text.str.replace("\N{MINUS SIGN}", "-")
+    return text.str.replace(THOUSANDS_SPACE, "", regex=True)
+
+
 def decimal_mark(path: Path, table: pd.DataFrame, separator: str) -> str:
     """The mark that most cells allow only one reading of. 1,234 alone allows both."""
     sample = pd.concat([table[name].dropna().iloc[:: len(table) // SAMPLE + 1] for name in table])
+    sample = _plain(sample)
     dot, comma = (sample.str.fullmatch(_pattern(mark)) for mark in ".,")
     only_dot, only_comma = (dot & ~comma).sum(), (comma & ~dot).sum()
     if only_dot or only_comma:
@@ -44,21 +58,29 @@ def decimal_mark(path: Path, table: pd.DataFrame, separator: str) -> str:
     return "."
 
 
-def numbers(path: Path, column: pd.Series, decimal: str) -> np.ndarray:
-    """NaN for empty cells."""
-    other = "." if decimal == "," else ","
-    text = column.str.replace("\N{MINUS SIGN}", "-")
+def _respelt(path: Path, column: pd.Series, decimal: str) -> pd.Series:
+    """With decimal points, and no marks between thousands."""
+    other, text = "." if decimal == "," else ",", _plain(column)
     grouped = text[text.str.contains(other, regex=False, na=False)]
     if (wrong := ~grouped.str.fullmatch(_pattern(decimal))).any():
         refuse(
             path, column, wrong, f"is no number with the decimal mark {decimal!r} (env.decimal)."
         )
-    if len(grouped) or decimal == ",":
-        text = text.str.replace(other, "").str.replace(decimal, ".")
+    return text.str.replace(other, "").str.replace(decimal, ".")
+
+
+def _floats(text: pd.Series) -> pd.Series:
     try:
-        values = text.astype(float)
+        return text.astype(float)  # Exact, where `to_numeric` may be off in the last digit.
     except ValueError:
-        values = pd.to_numeric(text, errors="coerce")
+        return pd.to_numeric(text, errors="coerce")
+
+
+def numbers(path: Path, column: pd.Series, decimal: str) -> np.ndarray:
+    """NaN for empty cells."""
+    values = _floats(column) if decimal == "." else None
+    if values is None or values.count() < column.count():
+        values = _floats(_respelt(path, column, decimal))
     if (wrong := column.notna() & ~np.isfinite(values)).any():
         refuse(path, column, wrong, "is not a finite number. Correct or empty the cell.")
     return values.to_numpy(float)

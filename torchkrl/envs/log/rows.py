@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float
 
 from torchkrl.envs.log import cells
 from torchkrl.envs.log.table import read_table
+from torchkrl.errors import InputError
 
 if TYPE_CHECKING:
     from torchkrl.envs.log.env import Log
@@ -34,6 +35,12 @@ def read_rows(path: Path, log: "Log") -> Rows:
     table, separator = read_table(
         path, [*dict.fromkeys(numeric + optional)], log.separator, log.encoding
     )
+    if len(table) > 1 and cells.are_units(table.iloc[0][numeric]):
+        logger.warning("%s: row %d holds no number, and is taken for units.", path, table.index[0])
+        table = table.iloc[1:]
+    for name in numeric:
+        if table[name].isna().all():
+            raise InputError(f"{path}: the column {name!r} is empty in every row. Name another.")
     dated = log.time is not None and (
         log.time_format is not None or cells.is_dated(table[log.time])
     )

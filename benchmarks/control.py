@@ -96,7 +96,7 @@ def curve(label: str, learner: krl.Learner, replicas: int = 100, **env: int) -> 
 def td() -> None:
     even = krl.Gaussians(symmetric=True)
     curve("kernel_td multi_gauss", krl.KernelTD(kernel=krl.Gaussians(WIDTHS)))
-    curve("kernel_td symmetric", krl.KernelTD(kernel=krl.Gaussians(WIDTHS, True)))
+    curve("kernel_td symmetric", krl.KernelTD(kernel=even))
     curve("residual_td", krl.ResidualTD())
     curve("grid_td", krl.GridTD())
     curve("grid_td symmetric", krl.GridTD(kernel=even))
@@ -144,6 +144,9 @@ EXPERIMENTS = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(EXPERIMENTS))
+    parser.add_argument("--seed", type=int, default=SEED)
+    given = parser.parse_args()
+    QUIET["seed"] = given.seed
     torch.set_num_threads(1)
-    for name in parser.parse_args().names or EXPERIMENTS:
+    for name in given.names or EXPERIMENTS:
         EXPERIMENTS[name]()

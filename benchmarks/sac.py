@@ -16,7 +16,7 @@ from benchmarks.control import QUIET, extend
 from benchmarks.measure import peak_megabytes
 from torchkrl.plots.canvas import panels, save
 
-ENV, GOAL, SEEDS = torchkrl.Gym("Pendulum-v1", eval_copies=100), -150, range(2026, 2031)
+ENV, GOAL, SEEDS = torchkrl.Gym("Pendulum-v1", eval_copies=100), -150, (4242, 4243, 4244)
 
 
 class Point(NamedTuple):

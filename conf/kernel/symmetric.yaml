@@ -1,4 +1,3 @@
 # k(c, s) + k(c, -s), for tasks where V(s) = V(-s).
 defaults: [gauss, _self_]
-widths: [0.08, 0.11, 0.15]
 symmetric: true

@@ -1,6 +1,6 @@
 # Sparse kernel TD(lambda). Needs a simulator.
 _target_: torchkrl.KernelTD
-gamma: 0.9
+gamma: 0.85
 action_levels: 3
 alpha: 0.77
 residual_ratio: 0.3

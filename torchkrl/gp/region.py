@@ -13,6 +13,8 @@ from torchkrl.streams import Streams
 
 # Past the states seen, on each side, as a share of their range.
 MARGIN = 0.5
+# A declared bound is taken if it is this near. A swing may have been seen in one direction only.
+REACH = 1.5
 # Imagined rollouts that show scattered support points where the system can go.
 ROLLOUTS, ROLLOUT_STEPS = 300, 20
 # The spread added to their starts, in standard deviations of the states seen.
@@ -26,8 +28,9 @@ def planning_box(world: World, seen: States) -> Space:
     least, most = seen.aminmax(dim=0)
     span = most - least
     span = torch.where(span > 1e-9 * most.abs(), span, most.abs().clamp(min=1.0))
-    low = [max(pair) for pair in zip(space.low, (least - MARGIN * span).tolist(), strict=True)]
-    high = [min(pair) for pair in zip(space.high, (most + MARGIN * span).tolist(), strict=True)]
+    floor, ceiling = space.bounds(seen.device)
+    low = floor.where(floor >= least - REACH * span, least - MARGIN * span).tolist()
+    high = ceiling.where(ceiling <= most + REACH * span, most + MARGIN * span).tolist()
     for fence in (ending for ending in world.endings if isinstance(ending, Fence)):
         for dim, sign, limit in zip(
             fence.dims, fence.signs.tolist(), fence.limits.tolist(), strict=True

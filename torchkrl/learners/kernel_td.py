@@ -15,6 +15,7 @@ class KernelTD(IncrementalTD):
     """Fits k(s_t) to y_t = delta_t + gamma lambda y_{t+1}, the error of the lambda-return."""
 
     name = "kernel_td"
+    gamma: float = 0.85
     trace_decay: float = 0.9
 
     def check(self) -> None:

@@ -6,5 +6,6 @@ train:
 kernel:
   widths: [0.15]
 learner:
+  gamma: 0.9
   alpha: 0.77
   residual_ratio: 0.8

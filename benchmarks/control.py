@@ -94,12 +94,11 @@ def curve(label: str, learner: krl.Learner, replicas: int = 100, **env: int) -> 
 
 
 def td() -> None:
-    even = krl.Gaussians(symmetric=True)
     curve("kernel_td multi_gauss", krl.KernelTD(kernel=krl.Gaussians(WIDTHS)))
-    curve("kernel_td symmetric", krl.KernelTD(kernel=even))
+    curve("kernel_td symmetric", krl.KernelTD(kernel=krl.Gaussians(0.11, symmetric=True)))
     curve("residual_td", krl.ResidualTD())
     curve("grid_td", krl.GridTD())
-    curve("grid_td symmetric", krl.GridTD(kernel=even))
+    curve("grid_td symmetric", krl.GridTD(kernel=krl.Gaussians(symmetric=True)))
     curve("sparse_lstd", krl.SparseLSTD())
     curve("experiment=beat_the_grid", krl.SparseLSTD(kernel=krl.Gaussians(0.12, symmetric=True)))
 

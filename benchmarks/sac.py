@@ -48,6 +48,8 @@ def sac(seed: int) -> Iterator[Point]:
         started = time.process_time()
         model.learn(200, reset_num_timesteps=False)
         seconds += time.process_time() - started
+        if model.num_timesteps < 3000 and model.num_timesteps % 1000 != 200:
+            continue  # Far from the goal, where evaluation would cost more than training.
         measures = ENV.evaluate(act, 1, 100, torch.device("cpu"))
         yield Point(model.num_timesteps, seconds, float(measures["eval_return"]))
 

@@ -47,3 +47,22 @@ def python(tmp_path):
         return done
 
     return call
+
+
+@pytest.fixture
+def hurry(monkeypatch):
+    """Call it in a test of how parts fit together, to trade the results' quality for time."""
+
+    def call():
+        for name, value in {
+            "envs.gym.LONGEST_EPISODE": 3,
+            "envs.hill.SUBSTEPS": 2,
+            "gp.fitting.ROUNDS": 2,
+            "gp.fitting.WARM_ROUNDS": 1,
+            "gp.findings.STEPS": 2,
+            "gp.planning.MOST_PER_AXIS": 7,
+            "plots.maps.PIXELS": 5,
+        }.items():
+            monkeypatch.setattr(f"torchkrl.{name}", value)
+
+    return call

@@ -32,12 +32,14 @@ def observations(run, count=30):
 def test_the_seed_decides_the_result(trained):
     case, run = trained
     assert same_state(case.train().learner.state_dict(), run.learner.state_dict())
-    assert not same_state(case.train(seed=4).learner.state_dict(), run.learner.state_dict())
+    assert not same_state(
+        case.train(seed=4, eval_episodes=0).learner.state_dict(), run.learner.state_dict()
+    )
 
 
 def test_a_replica_does_not_depend_on_the_others(trained):
     case, run = trained
-    alone, points = case.train(replicas=1).policy(), observations(run)
+    alone, points = case.train(replicas=1, eval_episodes=0).policy(), observations(run)
     np.testing.assert_allclose(alone.value(points), run.policy(0).value(points), 1e-6, 1e-6)
     assert not np.allclose(alone.value(points), run.policy(1).value(points))
 
@@ -119,21 +121,24 @@ def test_a_shrunk_policy_keeps_to_its_size(trained, tmp_path):
     assert ((low <= actions) & (actions <= high)).all()
 
 
-def test_plot_draws_a_stored_run(trained, tmp_path):
+def test_plot_draws_a_stored_run(trained, hurry, tmp_path):
+    hurry()
     torchkrl.plot(trained[1].folder, out=tmp_path)
     figures = {path.stem: imread(path) for path in tmp_path.iterdir()}
     assert figures.keys() >= {"learning_curve", "features", "value_and_policy"}
     assert all(image.std() > 0.05 for image in figures.values())
 
 
-def test_an_odd_budget_is_not_exceeded(trained):
+def test_an_odd_budget_is_not_exceeded(trained, hurry):
     case, _ = trained
+    hurry()
     summary = case.train(case.half + 7, eval_episodes=0, replicas=1).summary
     assert (summary["transitions"], summary["eval_return"]) == ([case.half + 7], [None])
 
 
-def test_no_tensor_lands_on_the_wrong_device(trained, tmp_path):
+def test_no_tensor_lands_on_the_wrong_device(trained, hurry, tmp_path):
     case, run = trained
+    hurry()
     with no_stray_tensors():
         case.train(case.half, out=tmp_path, replicas=1)
         values = torchkrl.load(tmp_path).value(observations(run))

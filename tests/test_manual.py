@@ -11,27 +11,29 @@ from omegaconf import OmegaConf
 
 import torchkrl
 from torchkrl.cli.configs import CONF
+from torchkrl.cli.verbs import descriptions
 from torchkrl.training.settings import KEYS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(sh|python|c)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+NO_FIGURES = "report.figures=false"
 TEXTS = {page: page.read_text("utf-8") for page in PAGES}
 
 
 def cheaper(arguments):
-    if not any(word.startswith(("train.", "learner=")) for word in arguments) or (
-        arguments[0] in ("resume", "--cfg")
-    ):
+    if arguments[0] in ("--help", "--cfg", *descriptions()):
         return arguments
-    plans = any(word.startswith("learner=gp") for word in arguments)
-    small = ["learner.support_points=49", "learner.model_points=30"] * plans
-    return [*arguments, "report.figures=false", "eval.episodes=1", *small]
+    budget = ["train.episodes=2"] * ("train.transitions" not in " ".join(arguments))
+    return [*arguments, *budget * ("env=log" not in arguments), "eval.episodes=1", NO_FIGURES]
 
 
+@pytest.mark.filterwarnings("ignore:.*Overriding environment")
 @pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(TEXTS[p])], ids=lambda p: p.name)
-def test_commands_and_examples_run(page, quick, cli, tmp_path, monkeypatch):
+def test_commands_and_examples_run(page, quick, cli, hurry, tmp_path, monkeypatch):
+    if quick:
+        hurry()
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.setenv("MPLBACKEND", "agg")
     for language, text in BLOCK.findall(TEXTS[page]):

@@ -37,7 +37,8 @@ def reason_against(learner, kernel, env):
         *((learner, kernel) for learner in options("learner") for kernel in options("kernel")),
     ],
 )
-def test_a_pairing_runs_or_is_refused_before_training(learner, kernel, env, cli, tmp_path):
+def test_a_pairing_runs_or_is_refused_before_training(learner, kernel, env, cli, hurry, tmp_path):
+    hurry()
     slider_log(tmp_path / "log.csv")
     choices = [f"learner={learner}", f"env={env}", *[f"kernel={kernel}"] * bool(kernel)]
     status, output = cli(*choices, *SMALL.get(learner, []), *LOG * (env == "log"), *QUICK)

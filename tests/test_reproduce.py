@@ -7,7 +7,7 @@ from matplotlib.image import imread
 from torchkrl.cli import reproduce
 from torchkrl.reproduce.claims import at_most, exceeds
 
-TINY = {"loth2007": ["train.episodes=2"], "rasmussen2003": ["learner.support_points=49"]}
+TINY = {"loth2007": ["train.episodes=2"], "rasmussen2003": ["learner.iterations=2"]}
 
 
 def test_a_verdict_follows_the_confidence_interval():
@@ -20,9 +20,10 @@ def test_a_verdict_follows_the_confidence_interval():
 @pytest.mark.parametrize("tiny", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("paper", "figures"), [("loth2007", 5), ("rasmussen2003", 3)])
 def test_quick_mode_draws_the_figures_and_tests_the_claims(
-    paper, figures, tiny, cli, tmp_path, monkeypatch
+    paper, figures, tiny, cli, hurry, tmp_path, monkeypatch
 ):
     if tiny:
+        hurry()
         overrides = ["replicas=2", *TINY[paper]]
         monkeypatch.setattr(f"torchkrl.reproduce.{paper}.quick", lambda name: overrides)
         monkeypatch.setattr(reproduce, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))

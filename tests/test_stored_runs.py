@@ -22,10 +22,11 @@ def test_every_format_has_a_checkpoint_of_every_learner():
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}-{path.stem}")
-def test_a_stored_run_acts_as_it_did_and_trains_on(path, tmp_path, monkeypatch):
+def test_a_stored_run_acts_as_it_did_and_trains_on(path, hurry, tmp_path, monkeypatch):
     expected = json.loads((path.parent / "answers.json").read_text())[path.stem]
     for name, values in answers(torchkrl.load(path)).items():
         np.testing.assert_allclose(values, expected[name], 1e-5, 1e-5)
+    hurry()
     monkeypatch.chdir(tmp_path)
     slider_log(tmp_path / "log.csv")
     stored = torch.load(shutil.copy(path, tmp_path), weights_only=True)

@@ -32,9 +32,7 @@ def observations(run, count=30):
 def test_the_seed_decides_the_result(trained):
     case, run = trained
     assert same_state(case.train().learner.state_dict(), run.learner.state_dict())
-    assert not same_state(
-        case.train(seed=4, eval_episodes=0).learner.state_dict(), run.learner.state_dict()
-    )
+    assert not same_state(case.train(seed=4).learner.state_dict(), run.learner.state_dict())
 
 
 def test_a_replica_does_not_depend_on_the_others(trained):

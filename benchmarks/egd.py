@@ -76,12 +76,13 @@ def compare(problems: Problems, device: str, rounds: int) -> None:
 
 
 def growth(seed: int, rounds: int) -> None:
-    sizes = (2000, 20_000)
-    jobs = {m: ours(make(seed, 1, 500, m, 0.1, 150), "numba") for m in sizes}
-    few, many = interleaved(jobs, rounds).values()
-    small, large = map(added_megabytes, jobs.values())
-    print(f"\n500 rows, 150 steps, {sizes[1]} columns against {sizes[0]}: ", end="")
-    print(f"{many / few:.1f} times the time, {large / small:.1f} times the memory")
+    """The matrices take 8, 80 and 800 MB, so only the first is likely to fit the CPU's cache."""
+    print("\n500 rows, 150 steps, ten times the columns")
+    for sizes in ((2000, 20_000), (20_000, 200_000)):
+        jobs = {m: ours(make(seed, 1, 500, m, 0.1, 150), "numba") for m in sizes}
+        few, many = interleaved(jobs, rounds).values()
+        small, large = map(added_megabytes, jobs.values())
+        print(f"from {sizes[0]}: {many / few:.1f} times the time, {large / small:.1f} the memory")
 
 
 if __name__ == "__main__":

@@ -80,6 +80,6 @@ if __name__ == "__main__":
     }
     ours, theirs = (job() for job in jobs.values())
     print(f"{len(ours) - 1} sweeps; the values differ by {(ours - theirs).abs().max():.0e}")
-    seconds = interleaved(jobs, 5)
+    seconds = interleaved(jobs, 3)
     for name, each in seconds.items():
         print(f"{name:18}{1000 * each:8.0f} ms{each / seconds['torchkrl']:8.1f}")

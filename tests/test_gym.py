@@ -142,17 +142,10 @@ def test_the_command_line_takes_a_module_id_and_keywords(cli, tmp_path):
     assert json.loads((tmp_path / "run/summary.json").read_text())["transitions"] == [30]
 
 
-def test_reports_before_the_last_run_fewer_episodes_also_in_an_extended_run(tmp_path):
-    def returns(run):
-        return run.metrics.column("eval_return")[:, 0].tolist()
-
-    env, learner = torchkrl.Gym("Slider-v0", eval_midway=2), torchkrl.KernelQ(update_steps=20)
-    quiet = {"progress": False, "figures": False}
-    few, many = (
-        returns(torchkrl.train(learner, env, transitions=80, eval_episodes=episodes, **quiet))
-        for episodes in (2, 9)
-    )
-    assert (few[:-1], len(few)) == (many[:-1], 3)
-    assert few[-1] != many[-1]
-    torchkrl.train(learner, env, transitions=40, eval_episodes=9, out=tmp_path, **quiet)
-    assert returns(torchkrl.resume(tmp_path, transitions=80)) == many
+def test_the_curve_has_fewer_episodes_than_the_summary(tmp_path):
+    env, learner = torchkrl.Gym("Slider-v0", curve_episodes=2), torchkrl.KernelQ()
+    quiet = {"progress": False, "figures": False, "transitions": 100}
+    run = torchkrl.train(learner, env, eval_episodes=9, out=tmp_path / "run", **quiet)
+    few, many = (torchkrl.evaluate(run.folder, count)["eval_return"] for count in (2, 9))
+    assert run.metrics.last()["eval_return"].tolist() == few != many == run.summary["eval_return"]
+    assert [row["eval_return"] for row in torchkrl.plot(tmp_path)] == many

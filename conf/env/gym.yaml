@@ -5,4 +5,4 @@ kwargs: null
 angles: []
 replay: true
 eval_copies: 50
-eval_midway: 10
+curve_episodes: 10

@@ -94,8 +94,8 @@ class Environment(Component, ABC):
         """Whether there is something to run episodes on."""
         return True
 
-    def episodes_midway(self, episodes: int) -> int:
-        """How many of the final evaluation's episodes the earlier reports run."""
+    def episodes_on_curve(self, episodes: int) -> int:
+        """How many of the summary's evaluation episodes each row of the metrics gets."""
         return episodes
 
     def default_budget(self) -> dict[str, int]:

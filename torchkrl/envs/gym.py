@@ -34,7 +34,7 @@ class Gym(Environment):
     angles: the index of each observed raw angle, and [cosine, sine] indices for each pair.
     replay: on resume, reach the stored state by repeating the episode's actions.
     eval_copies: environments that evaluation runs side by side for each replica.
-    eval_midway: the most episodes of an evaluation before the last, to spare their cost.
+    curve_episodes: the most evaluation episodes for a row of the metrics, to spare their cost.
     source: in place of `id`, an environment object or a function that makes one.
     """
 
@@ -44,7 +44,7 @@ class Gym(Environment):
     angles: Sequence[Any] = ()
     replay: bool = True
     eval_copies: int = 50
-    eval_midway: int = 10
+    curve_episodes: int = 10
     source: Any = field(default=None, metadata=UNSTORED)
 
     def __post_init__(self) -> None:
@@ -56,7 +56,7 @@ class Gym(Environment):
             raise InputError(f"env.angles must be a list such as [0], not {self.angles!r}.")
         check_flag("env.replay", self.replay)
         check_count("env.eval_copies", self.eval_copies)
-        check_count("env.eval_midway", self.eval_midway, least=0)
+        check_count("env.curve_episodes", self.curve_episodes, least=0)
 
     @property
     def _is_object(self) -> bool:
@@ -108,8 +108,8 @@ class Gym(Environment):
     def is_available(self) -> bool:
         return self.id is not None or self.source is not None
 
-    def episodes_midway(self, episodes: int) -> int:
-        return min(episodes, self.eval_midway)
+    def episodes_on_curve(self, episodes: int) -> int:
+        return min(episodes, self.curve_episodes)
 
     def task(self) -> Task:
         return self._task

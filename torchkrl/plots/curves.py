@@ -37,7 +37,8 @@ def curve(run: Run, name: str) -> Figure:
             low, high = np.nanpercentile(values, [share, 100 - share], axis=1)
             axes.fill_between(experience, low, high, color="C0", alpha=alpha, lw=0, label=label)
         axes.legend(title=f"{values.shape[1]} replicas", loc="lower right")
-    axes.set(xlabel=unit, ylabel=LABELS[name], title=f"{run.learner.name} on {run.env.name}")
+    task = run.env.settings().get("id") or run.env.name
+    axes.set(xlabel=unit, ylabel=LABELS[name], title=f"{run.learner.name} on {task}")
     axes.set_xlim(left=0)
     axes.grid(alpha=0.3)
     return figure

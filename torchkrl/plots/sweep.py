@@ -30,6 +30,7 @@ class Result(NamedTuple):
     choices: dict[str, str]
     metrics: Metrics
     unit: str
+    findings: dict[str, Any]
 
 
 def interval(samples: np.ndarray) -> tuple[Any, Any]:
@@ -58,7 +59,7 @@ def read_result(folder: Path) -> Result:
     else:
         choices = dict([*_flattened("learner", state["learner"]), *_flattened("env", state["env"])])
     unit = "episodes" if state["settings"]["transitions"] is None else "transitions"
-    return Result(choices, Metrics.from_state(state["metrics"]), unit)
+    return Result(choices, Metrics.from_state(state["metrics"]), unit, state["findings"])
 
 
 def find_runs(paths: Sequence[Path]) -> list[Path]:
@@ -152,7 +153,8 @@ def draw_sweep(folders: Sequence[Path], figures: Path, table: Path) -> list[dict
         replicas = sum(len(result.metrics.reports[-1]) for result in results)
         row: dict[str, Any] = {"group": label, "runs": len(results), "replicas": replicas}
         for name in (*shown[:1], "features", "transitions"):
-            mean, half = interval(np.hstack([_column(result, name)[-1] for result in results]))
+            finals = [result.findings.get(name, _column(result, name)[-1]) for result in results]
+            mean, half = interval(np.hstack(finals))
             row |= {name: float(mean), f"{name}_ci95": None if np.isnan(half) else float(half)}
         rows.append(row)
     text = io.StringIO()

@@ -56,8 +56,9 @@ class Loop:
     def _begin(self) -> None:
         run = self.run
         unfinished = not run.source.finished()
-        if unfinished and run.has_reported():
-            run.withdraw_closing_report()
+        if unfinished and run.has_reported() and not run.report_is_due():
+            # An extended run drops its closing report, to equal one that never stopped there.
+            run.metrics.reports.pop()
         self._save()
         if run.folder is not None:
             write_atomically(run.folder / METRICS, run.metrics.csv().encode())

@@ -70,7 +70,7 @@ class Run:
 
     def report(self) -> None:
         """Evaluate, and add the result to the metrics."""
-        source = self.source
+        source, episodes = self.source, self.env.episodes_on_curve(self.settings.eval_episodes)
         totals = torch.stack([source.episodes.double(), source.return_sums])
         finished, returns = totals - self.reported
         self.metrics.add(
@@ -84,30 +84,11 @@ class Run:
                 if isinstance(source, Rollouts)
                 else returns * torch.nan,
                 "train_seconds": torch.full_like(returns, self.train_seconds),
-                **self._measures(),
+                **(self.evaluate(episodes) if episodes else {}),
             }
         )
         if self.report_is_due():
             self.reported = totals
-
-    def _measures(self) -> Measures:
-        episodes = self.settings.eval_episodes
-        if not self.source.finished():
-            episodes = self.env.episodes_midway(episodes)
-        return self.evaluate(episodes) if episodes else {}
-
-    def withdraw_closing_report(self) -> None:
-        """Make an extended run's metrics those of a run that never stopped here."""
-        episodes = self.settings.eval_episodes
-        if not self.report_is_due():
-            self.metrics.reports.pop()
-        elif self.env.episodes_midway(episodes) < episodes:
-            kept = self.metrics.last()
-            self.metrics.reports.pop()
-            self.metrics.add(
-                {name: kept[name] for name in kept if name not in self.env.measures}
-                | self._measures()
-            )
 
     def has_reported(self) -> bool:
         return (
@@ -119,6 +100,8 @@ class Run:
         """Examine the finished learner, for the summary."""
         self.findings = self.learner.findings(lambda: self.source.held_out(self.device))
         self.findings["warnings"] = self.learner.warnings(self.findings) + self.source.warnings()
+        if self.env.episodes_on_curve(episodes := self.settings.eval_episodes) < episodes:
+            self.findings |= {name: x.tolist() for name, x in self.evaluate(episodes).items()}
 
     @property
     def summary(self) -> dict[str, Any]:

@@ -4,6 +4,9 @@ The active columns are X_A = Q'R. `basis` holds Q, a vector per row. `factor` ho
 its row i is active column i in that basis.
 """
 
+import contextlib
+from typing import Any
+
 import numpy as np
 from jaxtyping import Float, Int
 from numba import njit
@@ -14,8 +17,13 @@ Vector = Float[np.ndarray, "entry"]
 Indices = Int[np.ndarray, "entry"]
 Matrix = Float[np.ndarray, "row entry"]
 
-# Reordering sums lets loops vectorise. Full fastmath would also assume that nothing is NaN.
-compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+
+def compiled(function: Any) -> Any:
+    # Reordering sums lets loops vectorise. Full fastmath would also assume that nothing is NaN.
+    jitted = njit(function, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+    with contextlib.suppress(RuntimeError):  # There is no folder that can be written to.
+        jitted.enable_caching()
+    return jitted
 
 
 @compiled

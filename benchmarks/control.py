@@ -19,10 +19,10 @@ SEED, WIDTHS = 2026, [0.08, 0.11, 0.15]
 QUIET = {"progress": False, "eval_episodes": 0, "seed": SEED}
 
 
-def train(learner: krl.Learner, env: Any, replicas: int, **settings: Any) -> Run:
+def train(learner: krl.Learner, env: Any, replicas: int, tests: int = 100, **settings: Any) -> Run:
     """Evaluates once, at the end."""
     run = krl.train(learner, env, replicas=replicas, **QUIET, **settings)
-    run.measures = {name: column.tolist() for name, column in run.evaluate(100).items()}
+    run.measures = {name: column.tolist() for name, column in run.evaluate(tests).items()}
     return run
 
 
@@ -63,10 +63,12 @@ def moments() -> None:
             print(f"rollouts {returns.mean():.3f} +- {returns.std():.3f}", flush=True)
 
 
-def on_gym(learner: krl.Learner, *rows: tuple[str, int, int, float]) -> Callable[[], None]:
+def on_gym(
+    learner: krl.Learner, *rows: tuple[str, int, int, float], tests: int = 100
+) -> Callable[[], None]:
     def experiment() -> None:
         for name, transitions, replicas, goal in rows:
-            run = train(learner, name, replicas, transitions=transitions)
+            run = train(learner, name, replicas, tests, transitions=transitions)
             report(f"{learner.name} on {name}", run, goal)
 
     return experiment
@@ -105,7 +107,7 @@ def td() -> None:
 
 def distractors() -> None:
     curve("projections", krl.KernelTD(kernel=krl.Gaussians(projections=2)), distractors=4)
-    curve("gauss", krl.KernelTD(), replicas=10, distractors=4)
+    curve("gauss", krl.KernelTD(), replicas=5, distractors=4)
 
 
 def pruning() -> None:
@@ -130,7 +132,7 @@ EXPERIMENTS = {
     "car": on_gym(krl.GPOnline(), ("MountainCarContinuous-v0", 500, 10, 90)),
     "cartpole": on_gym(krl.GPOnline(), ("CartPole-v1", 500, 10, 475)),
     "harder": on_gym(
-        krl.GPOnline(), ("InvertedPendulum-v5", 500, 3, 950), ("Acrobot-v1", 500, 3, -100)
+        krl.GPOnline(), ("InvertedPendulum-v5", 500, 3, 950), ("Acrobot-v1", 500, 3, -100), tests=10
     ),
     "kernel_q": on_gym(
         krl.KernelQ(),

@@ -6,6 +6,7 @@ import re
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -49,5 +50,5 @@ def _measured(job: Callable[..., float | None], *arguments: object) -> tuple[flo
 
 def in_new_process(job: Callable[..., float | None], *arguments: object) -> tuple[float, float]:
     """The seconds that a job reports, or else takes, and the peak memory of its own process."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(_measured, (job, *arguments))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measured, job, *arguments).result()

@@ -1,6 +1,7 @@
 """Time and memory at ten times each default budget, and at ten times the replicas."""
 
 import argparse
+import time
 
 import torchkrl as krl
 from benchmarks.control import QUIET
@@ -19,14 +20,17 @@ DEFAULTS = [
 
 
 def train(learner: type, env: type, settings: dict[str, int]) -> float:
-    return krl.train(learner(), env(), **QUIET, **settings).train_seconds
+    krl.train(learner(), env(), transitions=10, **QUIET)  # Imports are no part of training.
+    started = time.process_time()
+    krl.train(learner(), env(), **QUIET, **settings)
+    return time.process_time() - started
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("learners", nargs="*", metavar="LEARNER")
     chosen = parser.parse_args().learners
-    print("Training seconds and peak MB: the default, 10 times the budget, 10 replicas")
+    print("CPU seconds and peak MB: the default, 10 times the budget, 10 replicas")
     for learner, env, unit, budget in DEFAULTS:
         if learner.name in chosen or not chosen:
             sizes = ({unit: budget}, {unit: 10 * budget}, {unit: budget, "replicas": 10})

@@ -27,7 +27,7 @@ class Point(NamedTuple):
 
 def gp_online(seed: int) -> Iterator[Point]:
     run, seconds = None, 0.0
-    for transitions in (25, 50, 75, 100, 150, 200, 300):
+    for transitions in (25, 50, 100, 150, 200, 300):
         started = time.process_time()
         if run is None:
             settings = QUIET | {"seed": seed, "transitions": transitions}
@@ -54,11 +54,17 @@ def sac(seed: int) -> Iterator[Point]:
         yield Point(model.num_timesteps, seconds, float(measures["eval_return"]))
 
 
+def first_pass(curve: list[Point]) -> int:
+    """The index of the first point above the goal, or else of the last."""
+    return next((i for i, point in enumerate(curve) if point.mean_return > GOAL), len(curve) - 1)
+
+
 def until_passed(points: Iterator[Point]) -> list[Point]:
+    """And long enough to draw."""
     curve = []
     for point in points:
         curve.append(point)
-        if point.mean_return > GOAL:
+        if curve[first_pass(curve)].mean_return > GOAL and point.transitions >= 100:
             break
     return curve
 
@@ -67,16 +73,19 @@ def draw(curves: dict[str, list[list[Point]]], path: Path) -> None:
     figure, axes = panels(2, sharey=True)
     for column, label in enumerate(("transitions", "CPU seconds of training")):
         for colour, (name, runs) in enumerate(curves.items()):
-            for points in map(np.array, runs):
-                style = {"color": f"C{colour}", "marker": "o", "markevery": [-1], "alpha": 0.75}
-                (line,) = axes[column].semilogx(points[:, column], points[:, 2], **style)
+            for curve in runs:
+                style = {"color": f"C{colour}", "marker": "o", "markevery": [first_pass(curve)]}
+                (line,) = axes[column].semilogx(*np.array(curve).T[[column, 2]], **style, alpha=0.7)
             line.set_label(name)
         axes[column].axhline(GOAL, color="0.3", ls=":", label=str(GOAL))
         axes[column].set_xlabel(label)
+        axes[column].xaxis.set_major_formatter("{x:g}")
         axes[column].grid(alpha=0.3)
     axes[0].set_ylabel("mean return of 100 episodes")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
-    figure.suptitle(f"{ENV.id}: {len(SEEDS)} seeds of each, until they pass {GOAL}")
+    figure.suptitle(
+        f"{ENV.id}: {len(SEEDS)} seeds of each; dots mark the first return above {GOAL}"
+    )
     save(figure, path)
 
 
@@ -91,9 +100,12 @@ if __name__ == "__main__":
     for seed in SEEDS:
         for method, (name, runs) in zip((gp_online, sac), curves.items(), strict=True):
             runs.append(until_passed(method(seed)))
-            print(f"{name}, seed {seed}: {runs[-1][-1]}", flush=True)
+            print(f"{name}, seed {seed}: {[tuple(point) for point in runs[-1]]}", flush=True)
     for column, label in enumerate(("transitions", "CPU seconds")):
-        ours, theirs = (statistics.median(c[-1][column] for c in runs) for runs in curves.values())
+        ours, theirs = (
+            statistics.median(curve[first_pass(curve)][column] for curve in runs)
+            for runs in curves.values()
+        )
         print(f"median {label}: {ours:.4g} against {theirs:.4g}, {theirs / ours:.1f} times less")
     print(f"peak memory of both: {peak_megabytes():.0f} MB")
     draw(curves, path)

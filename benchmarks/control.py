@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import statistics
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -115,11 +116,11 @@ def pruning() -> None:
     run = krl.train(learner, krl.Pendulum(), episodes=200, replicas=100, **QUIET)
     for episodes in (300, 3000):
         extend(run, episodes=episodes - 100)
-        before = run.train_seconds
+        before = time.process_time()
         extend(run, episodes=episodes)
         features = statistics.fmean(run.summary["features"])
         print(f"{episodes} episodes: {features:.1f} features, ", end="")
-        print(f"{10 * (run.train_seconds - before):.0f} ms an episode, ", end="")
+        print(f"{10 * (time.process_time() - before):.0f} CPU ms an episode, ", end="")
         print(f"score {run.evaluate(100)['score'].mean():.3f}", flush=True)
 
 

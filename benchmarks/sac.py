@@ -83,9 +83,7 @@ def draw(curves: dict[str, list[list[Point]]], path: Path) -> None:
         axes[column].grid(alpha=0.3)
     axes[0].set_ylabel("mean return of 100 episodes")
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
-    figure.suptitle(
-        f"{ENV.id}: {len(SEEDS)} seeds of each; dots mark the first return above {GOAL}"
-    )
+    figure.suptitle(f"{ENV.id}: {len(SEEDS)} seeds of each; dots mark the first pass of {GOAL}")
     save(figure, path)
 
 

@@ -39,7 +39,9 @@ def unbroken(tmp_path_factory):
     return torchkrl.train(torchkrl.KernelTD(), torchkrl.Pendulum(), out=out, **settings).folder
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGTERM, signal.SIGKILL]
+)
 def test_a_signalled_run_resumes_to_the_unbroken_result(number, unbroken, tmp_path):
     overrides = "train.episodes=60 eval.every=3 eval.episodes=2 report.figures=false"
     command = [sys.executable, "-m", "torchkrl", *overrides.split(), "checkpoint.seconds=0.15"]

@@ -41,7 +41,8 @@ def test_runs_from_python_are_grouped_by_their_settings(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "launcher", [pytest.param("basic", marks=pytest.mark.slow), "joblib", "submitit_local"]
+    "launcher",
+    ["submitit_local", *(pytest.param(x, marks=pytest.mark.slow) for x in ("basic", "joblib"))],
 )
 def test_a_failed_job_is_reported_and_loses_no_other(launcher, python, tmp_path, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")

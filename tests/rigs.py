@@ -31,4 +31,13 @@ class Slider(gymnasium.Env):
         return self.x, -float(self.x[0] ** 2), False, self.age >= 10, {}
 
 
+class SliderWithHole(Slider):
+    """An episode ends in the middle, which no side of a box describes."""
+
+    def step(self, action):
+        x, reward, _, truncated, info = super().step(action)
+        return x, reward, bool(abs(x[0]) < 0.3), truncated, info
+
+
 gymnasium.register("Slider-v0", Slider)
+gymnasium.register("SliderWithHole-v0", SliderWithHole)

@@ -1,4 +1,7 @@
-"""Writes a small checkpoint of each learner, and what it answers. Run it once for a new format."""
+"""Writes a small checkpoint of each learner and each stored kind, and what it answers.
+
+Run it for a format that is not yet released. It adds the files that are missing.
+"""
 
 import json
 import shutil
@@ -10,27 +13,51 @@ from cases import CASES, SMALL_GP, Case
 from test_log_learning import slider_log
 
 import torchkrl
+from torchkrl import GPPolicyIteration, Gym
 from torchkrl.training.checkpoint import FORMAT_VERSION
 
 STORED = Path(__file__).parent / "stored"
 
 
 def answers(policy):
-    shape = policy.task.observations.array_shape
-    points = 0.5 * np.sin(np.arange(5 * np.prod(shape))).reshape(5, *shape)
-    return {"actions": policy.predict(points)[0].tolist(), "values": policy.value(points).tolist()}
+    """Near the middle of the data, and far outside it."""
+    shape, found = policy.task.observations.array_shape, {}
+    for prefix, size in (("", 0.5), ("far_", 20)):
+        points = size * np.sin(np.arange(5 * np.prod(shape))).reshape(5, *shape)
+        found[f"{prefix}actions"] = policy.predict(points)[0].tolist()
+        found[f"{prefix}values"] = policy.value(points).tolist()
+    return found
+
+
+def stored_cases(scratch):
+    def on_log(**reward):
+        log = torchkrl.Log(**slider_log(Path(scratch, "log.csv")), **reward)
+        log.recorded, log.path = log.recorded, ["log.csv"]
+        return Case(GPPolicyIteration(**SMALL_GP), log, 40)
+
+    def with_step(step):
+        return GPPolicyIteration(**SMALL_GP, value_step=step)
+
+    cart = Gym("CartPole-v1", {"max_episode_steps": 30})
+    return CASES | {
+        "log": on_log(goal=0, tolerance=0.5),
+        "quadratic_reward": on_log(goal=0, tolerance=1, goal_shape="quadratic"),
+        "paper_step": Case(with_step("paper"), torchkrl.ParkOnHill(), 30),
+        "safe_step_cosine_reward": Case(with_step("safe"), torchkrl.Pendulum(), 30),
+        "terminal_hole": Case(GPPolicyIteration(**SMALL_GP), Gym("rigs:SliderWithHole-v0"), 50),
+        "quadratic_prior": Case(GPPolicyIteration(**SMALL_GP, gamma=0.9), cart, 50),
+        "quadratic_value": Case(GPPolicyIteration(**SMALL_GP), cart, 60),
+    }
 
 
 if __name__ == "__main__":
     folder, expected = STORED / f"format{FORMAT_VERSION}", {}
-    folder.mkdir(parents=True)  # Those of a released format are never written again.
+    folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        log = torchkrl.Log(**slider_log(Path(scratch, "log.csv")), goal=0, tolerance=0.5)
-        log.recorded, log.path = log.recorded, ["log.csv"]
-        cases = CASES | {"log": Case(torchkrl.GPPolicyIteration(**SMALL_GP), log, 40)}
-        for name, case in cases.items():
-            name = name.replace(" ", "_")
-            run = case.train(case.half, replicas=1, out=Path(scratch, name))
-            shutil.copy(run.folder / "checkpoints/last.ckpt", folder / f"{name}.ckpt")
-            expected[name] = answers(run.policy())
+        for name, case in stored_cases(scratch).items():
+            path = folder / f"{name.replace(' ', '_')}.ckpt"
+            if not path.exists():
+                run = case.train(case.half, replicas=1, out=Path(scratch, name))
+                shutil.copy(run.folder / "checkpoints/last.ckpt", path)
+            expected[path.stem] = answers(torchkrl.load(path))
     (folder / "answers.json").write_text(json.dumps(expected) + "\n")

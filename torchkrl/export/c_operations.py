@@ -39,6 +39,8 @@ RELATIONS = {
     "div": "/",
 }
 RELATIONS |= {"bitwise_and": "&&", "bitwise_or": "||", "logical_and": "&&", "logical_or": "||"}
+# fmin and fmax would drop a NaN, and so turn it into a limit.
+LESSER, GREATER = (f"isnan({{0}}) || {{0}} {symbol} {{1}} ? {{0}} : {{1}}" for symbol in "<>")
 ELEMENTWISE = {
     **{name: f"{name}({{}})" for name in FUNCTIONS},
     **{name: f"{{}} {symbol} {{}}" for name, symbol in RELATIONS.items()},
@@ -50,10 +52,10 @@ ELEMENTWISE = {
     "reciprocal": "1 / {}",
     "sigmoid": "1 / (1 + exp(-{}))",
     "atan2": "atan2({}, {})",
-    "minimum": "fmin({}, {})",
-    "maximum": "fmax({}, {})",
-    "clamp_min": "fmax({}, {})",
-    "clamp_max": "fmin({}, {})",
+    "minimum": LESSER,
+    "maximum": GREATER,
+    "clamp_min": GREATER,
+    "clamp_max": LESSER,
     "remainder": "{0} - {1} * floor({0} / {1})",
     "bitwise_not": "!{}",
     "logical_not": "!{}",
@@ -68,8 +70,8 @@ REDUCTIONS = {
     "prod": (1.0, "{} * {}"),
     "any": (0.0, "{} || {}"),
     "all": (1.0, "{} && {}"),
-    "amax": (-math.inf, "fmax({}, {})"),
-    "amin": (math.inf, "fmin({}, {})"),
+    "amax": (-math.inf, GREATER),
+    "amin": (math.inf, LESSER),
 }
 
 
@@ -117,15 +119,14 @@ def _reduce(
 
 
 def _argmax(writer: Writer, out: Tensor, x: Tensor, dim: int, *_: Any) -> None:
-    """The first of equal entries wins, as in torch."""
+    """The first of equal entries wins, and a NaN beats all, as in torch."""
     dim %= x.ndim
     index = writer.element(_with_axes(out, x, dim), x.shape)
     best = writer.element(x.narrow(dim, 0, 1), x.shape, f"{x.stride(dim)} * (long){index}")
     writer.assign(out, "{}", 0)
     if x.shape[dim] > 1:
-        writer.loop(
-            x.shape, f"if ({writer.element(x, x.shape)} > {best}) {index} = (double)i{dim};"
-        )
+        better = f"!isnan({best}) && !({writer.element(x, x.shape)} <= {best})"
+        writer.loop(x.shape, f"if ({better}) {index} = (double)i{dim};")
 
 
 def _max(writer: Writer, out: Sequence[Tensor], x: Tensor, dim: int, *_: Any) -> None:

@@ -1,15 +1,57 @@
 """The C file: a table of features where the policy is one, and otherwise its traced operations."""
 
+import logging
+import math
+import re
+
 from torch import Tensor, nn
 
 from torchkrl.export.c_text import harmless, number, table
 from torchkrl.export.c_trace import traced
 from torchkrl.kernels import Gaussians, KernelExpansion
 from torchkrl.policies import Policy
-from torchkrl.policies.sparse import GreedyQ, SparseActions
+from torchkrl.policies.sparse import Bounds, Confined, GreedyQ, SparseActions
+
+logger = logging.getLogger(__name__)
 
 SIGNATURE = "void torchkrl_act(const double *observation, double *action)"
+# Bytes of tables and working arrays. Common microcontrollers have no more flash than this.
+LARGE = 256_000
 
+PREAMBLE = """\
+#include <float.h>
+#include <math.h>
+
+#if defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__
+#error "-ffast-math removes the check for NaN. Add -fno-finite-math-only after it."
+#endif
+
+/* AVR would copy plain constants to RAM. */
+#if defined(__FLASH) && !defined(__STRICT_ANSI__)
+#define TORCHKRL_FLASH __flash
+#else
+#define TORCHKRL_FLASH
+#endif
+"""
+NEEDS_FLOAT64 = """\
+#if DBL_MANT_DIG < 53
+#error "This policy needs a 64-bit double. Export it with --max-features, which does not."
+#endif
+"""
+REFUSE_NAN = """\
+    for (int seen = 0; seen < {observations}; seen++)
+        if (!isfinite(observation[seen])) {{
+            for (int i = 0; i < {actions}; i++) action[i] = NAN;
+            return;
+        }}
+"""
+CONFINE = """\
+    double inside[{size}];
+    for (int i = 0; i < {size}; i++) inside[i] = observation[i] - middle[i];
+{wraps}    for (int i = 0; i < {size}; i++)
+        inside[i] = middle[i] + fmin(fmax(inside[i], -radius[i]), radius[i]);
+    observation = inside;
+"""
 SUM = """\
     double x[DIMS], output[OUTPUTS] = {{0}};
     int feature, i;
@@ -34,19 +76,27 @@ BEST_OPTION = """\
     }}
 """
 WITHIN_LIMITS = """\
-    for (i = 0; i < OUTPUTS; i++)
-        action[i] = fmin(fmax(low[i] + (high[i] - low[i]) * (output[i] + 1) / 2, low[i]), high[i]);
+    for (i = 0; i < OUTPUTS; i++) {
+        double wanted = low[i] + (high[i] - low[i]) * (output[i] + 1) / 2;
+        action[i] = wanted < low[i] ? low[i] : wanted > high[i] ? high[i] : wanted;
+    }
 """
 
 
 def c_source(module: nn.Module, policy: Policy, example: Tensor) -> str:
-    controller = policy.controller
+    outer = policy.controller
+    controller = outer.controller if isinstance(outer, Confined) else outer
     tabular = isinstance(controller, GreedyQ | SparseActions)
     if tabular and type(controller.expansion.kernel) is Gaussians:  # type: ignore[union-attr]
         data, body = _from_table(controller)  # type: ignore[arg-type]
-        note = "It keeps no state."
+        if isinstance(outer, Confined):
+            bounds, confine = _confinement(outer.bounds)
+            data, body = f"{data}\n{bounds}", confine + body
+        sizes = {"observations": example.shape[1], "actions": policy.task.actions.size}
+        body, note = REFUSE_NAN.format(**sizes) + body, "It keeps no state."
     else:
         data, body = traced(module, example)
+        data = f"{NEEDS_FLOAT64}\n{data}"
         note = "It works in static arrays, so call it from one thread at a time."
     ends = (("observation", policy.task.observations), ("action", policy.task.actions))
     names = [
@@ -54,8 +104,33 @@ def c_source(module: nn.Module, policy: Policy, example: Tensor) -> str:
         for end, space in ends
         for i, name in enumerate(space.names)
     ]
-    header = "\n".join([f"/* A controller made by torchkrl. {note}", " *", *names, " */"])
-    return f"{header}\n#include <math.h>\n\n{data}\n\n{SIGNATURE};\n\n{SIGNATURE}\n{{\n{body}}}\n"
+    failure = " * Every action is NaN if an observation is NaN or infinite. Check before using it."
+    header = "\n".join([f"/* A controller made by torchkrl. {note}", failure, " *", *names, " */"])
+    source = f"{header}\n{PREAMBLE}\n{data}\n\n{SIGNATURE};\n\n{SIGNATURE}\n{{\n{body}}}\n"
+    _warn_if_large(source)
+    return source
+
+
+def _warn_if_large(source: str) -> None:
+    tables, working = (
+        8 * sum(map(int, re.findall(rf"^static {kind}double \w+\[(\d+)\]", source, re.MULTILINE)))
+        for kind in ("const TORCHKRL_FLASH ", "")
+    )
+    if tables + working > LARGE:
+        logger.warning(
+            f"Warning: this C file is {len(source) / 1e6:.1f} MB, with {tables // 1000:,} kB of "
+            f"tables and {working // 1000:,} kB of working memory, which is too much for most "
+            "microcontrollers. Shrink it with --max-features 200, which takes about 10 kB."
+        )
+
+
+def _confinement(bounds: Bounds) -> tuple[str, str]:
+    data = [table("middle", bounds.middle.tolist()), table("radius", bounds.radius.tolist())]
+    wraps = "".join(
+        f"    inside[{dim}] -= {math.tau} * round(inside[{dim}] / {math.tau});\n"
+        for dim in bounds.angles
+    )
+    return "\n".join(data), CONFINE.format(size=len(bounds.middle), wraps=wraps)
 
 
 def _from_table(controller: GreedyQ | SparseActions) -> tuple[str, str]:

@@ -9,13 +9,16 @@ from collections.abc import Iterable
 def number(value: float) -> str:
     if math.isnan(value):
         return "NAN"
-    return repr(float(value)).replace("inf", "HUGE_VAL")
+    return repr(float(value)).replace("inf", "INFINITY")
 
 
 def table(name: str, values: Iterable[float]) -> str:
     cells = [number(value) for value in values]
     lines = textwrap.wrap(", ".join(cells), 96, break_on_hyphens=False)
-    return "\n    ".join([f"static const double {name}[{len(cells)}] = {{", *lines]) + "\n};"
+    return (
+        "\n    ".join([f"static const TORCHKRL_FLASH double {name}[{len(cells)}] = {{", *lines])
+        + "\n};"
+    )
 
 
 def harmless(name: str) -> str:

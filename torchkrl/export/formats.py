@@ -16,15 +16,22 @@ from torchkrl.export.c_source import c_source
 from torchkrl.policies import Controller, Policy
 
 FORMATS = ("c", "onnx", "torch")
+# The oldest that torch's exporter writes, which the most runtimes can load.
+OPSET = 18
 
 
 class Flat(nn.Module):
+    """One replica's controller. It answers NaN where an observation is NaN or infinite."""
+
     def __init__(self, controller: Controller) -> None:
         super().__init__()
         self.controller = controller
 
     def forward(self, observation: Float[Tensor, "batch dim"]) -> Float[Tensor, "batch action"]:
-        return self.controller(observation[None])[0]
+        finite = (observation.abs() < math.inf).all(1, keepdim=True)
+        # A NaN that reached the controller could become an index.
+        action = self.controller(observation.where(finite, 0.0)[None])[0]
+        return action.where(finite, math.nan)
 
 
 def check_format(name: str) -> None:
@@ -68,19 +75,25 @@ def _erfc(x: Tensor) -> Tensor:
 
 
 def _onnx(program: torch.export.ExportedProgram) -> bytes:
-    """onnxruntime has no float64 atan or erf."""
+    """onnxruntime has no float64 atan or erf, and no float64 cos before 1.29."""
     aten = torch.ops.aten
     table = {
         aten.atan2.default: lambda y, x: (
             _atan2(y, x) if y.dtype == torch.float64 else NotImplemented
         ),
         aten.erfc.default: _erfc,
+        aten.cos.default: lambda x: 1 - 2 * (x / 2).sin().square(),
     }
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It lists absent optional packages.
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         names: dict[str, Any] = {"input_names": ["observation"], "output_names": ["action"]}
         onnx = torch.onnx.export(
-            program.run_decompositions(table), dynamo=True, optimize=False, verbose=False, **names
+            program.run_decompositions(table),
+            opset_version=OPSET,
+            dynamo=True,
+            optimize=False,
+            verbose=False,
+            **names,
         )
     assert onnx is not None
     return onnx.model_proto.SerializeToString()

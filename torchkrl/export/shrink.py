@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from torchkrl.errors import InputError
@@ -14,7 +14,7 @@ from torchkrl.kernels import Features, Gaussians, KernelExpansion, Scaling
 from torchkrl.lasso import EGD
 from torchkrl.learners.base import Chart, Learner
 from torchkrl.policies import Controller
-from torchkrl.policies.sparse import GreedyQ, SparseActions
+from torchkrl.policies.sparse import Bounds, Confined, GreedyQ, SparseActions
 from torchkrl.spaces import Actions, Space
 from torchkrl.streams import Streams
 
@@ -25,11 +25,17 @@ STATES, CENTRES = 2000, 300
 # Each round adds the states that the small policy reaches in the model, labelled by the large one.
 ROUNDS, ROLLOUTS, ROLLOUT_STEPS, STATES_PER_ROUND = 4, 60, 60, 800
 REFITS, RIDGE = 12, 1e-7
+# Draws that look for gaps in the states. More would take features from the states themselves.
+PROBES = 600
 
 
 @torch.no_grad()
 def shrink(learner: Learner, replica: int, most: int) -> tuple[Controller, dict[str, float]]:
-    """A controller of at most `most` features, and how far its actions are from the original's."""
+    """A controller of at most `most` features, and how far its actions are from the original's.
+
+    Gaussians fade away from the states that they are fitted on. So the controller is confined to
+    those states' box, and is taught to act in that box's gaps as at the nearest of them.
+    """
     teacher, actions, chart = (
         learner.controller(replica),
         learner.task.actions,
@@ -56,12 +62,17 @@ def shrink(learner: Learner, replica: int, most: int) -> tuple[Controller, dict[
     )
     states, chosen = starts, label(starts)
     scaling = _scaling(learner.task.observations, starts)
+    probes = _probes(chart, streams)
     for number in range(ROUNDS + 1):
-        expansion = _fit(scaling, states, _targets(chosen, actions, options), most)
-        student = (
+        bounds = Bounds(states, scaling.angles)
+        gaps, nearest = _gaps(bounds(probes), states, scaling)
+        targets = _targets(torch.cat([chosen, chosen[nearest]]), actions, options)
+        expansion = _fit(scaling, torch.cat([states, gaps]), targets, most)
+        student = Confined(
             SparseActions(expansion, *actions.bounds("cpu"))
             if options is None
-            else GreedyQ(expansion, options)
+            else GreedyQ(expansion, options),
+            bounds,
         )
         if chart.move is None or number == ROUNDS:
             break
@@ -85,6 +96,23 @@ def _typical(chart: Chart, streams: Streams, purpose: str, count: int) -> Observ
         0.1 * chart.typical.std(0, correction=0) * streams.normal(purpose, 2, count, space.size)[0]
     )
     return chart.observe(space.clamped(chart.typical[rows] + jitter))
+
+
+def _probes(chart: Chart, streams: Streams) -> Observations:
+    """Draws from the chart's box, with many on its sides, where states from outside land."""
+    count = 0 if chart.typical is None else PROBES  # The states then come from all of the box.
+    wide = 2 * streams.uniform("probe", 0, PROBES, chart.space.size)[0, :count] - 0.5
+    return chart.observe(chart.space.clamped(chart.space.spread(wide)))
+
+
+def _gaps(
+    probes: Observations, states: Observations, scaling: Scaling
+) -> tuple[Observations, Int[Tensor, "point"]]:
+    """The probes further from the states than those are apart, and the state nearest to each."""
+    scaled = scaling(states[None])[0]
+    distance, nearest = torch.cdist(scaling(probes[None])[0], scaled).min(1)
+    spacing = torch.cdist(scaled[:PROBES], scaled).kthvalue(2).values.max()
+    return probes[distance > spacing], nearest[distance > spacing]
 
 
 def _scaling(space: Space, states: Observations) -> Scaling:

@@ -1,11 +1,14 @@
 """Controllers that are one sparse kernel expansion, and need no model."""
 
+from collections.abc import Sequence
+
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchkrl.errors import InputError
 from torchkrl.kernels import KernelExpansion
 from torchkrl.policies.controller import Chosen, Controller, Observations, Values
+from torchkrl.spaces import wrap_axes
 
 
 class GreedyQ(Controller):
@@ -38,3 +41,30 @@ class SparseActions(Controller):
 
     def value(self, observations: Observations) -> Values:
         raise InputError("A shrunk policy has no value function. Load the run for that.")
+
+
+class Bounds(nn.Module):
+    """Moves a point to the nearest one in the box that holds `states`. `angles` wrap round."""
+
+    def __init__(self, states: Float[Tensor, "state dim"], angles: Sequence[int]) -> None:
+        super().__init__()
+        low, high = states.aminmax(dim=0)
+        self.middle, self.radius, self.angles = (low + high) / 2, (high - low) / 2, angles
+
+    def forward(self, points: Float[Tensor, "*batch dim"]) -> Float[Tensor, "*batch dim"]:
+        offsets = wrap_axes(points - self.middle, self.angles)
+        return self.middle + offsets.minimum(self.radius).maximum(-self.radius)
+
+
+class Confined(Controller):
+    """Acts as `controller` does at the nearest state within `bounds`."""
+
+    def __init__(self, controller: GreedyQ | SparseActions, bounds: Bounds) -> None:
+        super().__init__()
+        self.controller, self.bounds = controller, bounds
+
+    def forward(self, observations: Observations) -> Chosen:
+        return self.controller(self.bounds(observations))
+
+    def value(self, observations: Observations) -> Values:
+        return self.controller.value(self.bounds(observations))

@@ -14,7 +14,10 @@ tolerance: null
 goal_shape: gaussian
 action_low: null
 action_high: null
+continuous: false
 holdout: null
+header: true
+missing: null
 separator: null
 decimal: auto
 time_format: null

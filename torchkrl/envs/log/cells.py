@@ -1,20 +1,24 @@
-"""Turning a log's text into numbers, flags and seconds, naming the row of any that will not."""
+"""Turning a log's text into numbers and flags, naming the row of any that will not."""
 
 import re
-import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
 import pandas as pd
-from pandas.tseries.api import guess_datetime_format
+from jaxtyping import Bool, Float
 
 from torchkrl.errors import InputError
 
 SAMPLE = 2000
-FLAGS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
-# Compiled, so that pandas never hands them to PyArrow, which has no lookbehind.
-FRACTION = re.compile(r"(?<=:\d\d)[.,](\d+)")
+FLAGS = {"true": "1", "yes": "1", "false": "0", "no": "0", "on": "1", "off": "0"}
+# What loggers write for a failed reading: runs of nines, the ends of 16- and 32-bit integers, a
+# disconnected 1-Wire thermometer, and anything as large as an instrument's overload code.
+NINES = [10.0**digits - last for digits in range(3, 10) for last in (1, 0.75, 0.1, 0.01)]
+CODES = [-99, -99.9, -99.99, -127, 32767, -32767, -32768, 65535, 2**31 - 1, -(2**31), 2**32 - 1]
+OVERLOAD = 1e30
+# Compiled, so that pandas never hands it to PyArrow, which has no lookbehind.
 THOUSANDS_SPACE = re.compile(r"(?<=\d)\s(?=\d{3}(?!\d))")
 
 
@@ -28,11 +32,6 @@ def _pattern(decimal: str) -> str:
     mark, group = re.escape(decimal), re.escape("." if decimal == "," else ",")
     whole = rf"(?:[1-9]\d{{0,2}}(?:{group}\d{{3}})+|\d*)"
     return rf"[-+]?{whole}(?:{mark}\d*)?(?:[eE][-+]?\d+)?"
-
-
-def are_units(row: pd.Series) -> bool:
-    text = row.dropna().astype(str)
-    return len(text) > 1 and not text.str.fullmatch(r"\W*\d[\d\s.,eE+-]*").any()
 
 
 def _plain(text: pd.Series) -> pd.Series:
@@ -59,8 +58,8 @@ def decimal_mark(path: Path, table: pd.DataFrame, separator: str) -> str:
 
 
 def _respelt(path: Path, column: pd.Series, decimal: str) -> pd.Series:
-    """With decimal points, and no marks between thousands."""
-    other, text = "." if decimal == "," else ",", _plain(column)
+    """With decimal points, no marks between thousands, and 1 and 0 for on and off."""
+    other, text = "." if decimal == "," else ",", _plain(column).str.casefold().replace(FLAGS)
     grouped = text[text.str.contains(other, regex=False, na=False)]
     if (wrong := ~grouped.str.fullmatch(_pattern(decimal))).any():
         refuse(
@@ -79,6 +78,8 @@ def _floats(text: pd.Series) -> pd.Series:
 def numbers(path: Path, column: pd.Series, decimal: str) -> np.ndarray:
     """NaN for empty cells."""
     values = _floats(column) if decimal == "." else None
+    if values is not None and np.isfinite(values).all():
+        return values.to_numpy(float)
     if values is None or values.count() < column.count():
         values = _floats(_respelt(path, column, decimal))
     if (wrong := column.notna() & ~np.isfinite(values)).any():
@@ -88,48 +89,20 @@ def numbers(path: Path, column: pd.Series, decimal: str) -> np.ndarray:
 
 def flags(path: Path, column: pd.Series, decimal: str) -> np.ndarray:
     """An empty cell is false."""
-    values = np.nan_to_num(numbers(path, column.str.casefold().replace(FLAGS), decimal))
+    values = np.nan_to_num(numbers(path, column, decimal))
     if (wrong := pd.Series(~np.isin(values, (0, 1)), column.index)).any():
         refuse(path, column, wrong, "is not one of 0, 1, true and false.")
     return values == 1
 
 
-def is_dated(column: pd.Series) -> bool:
-    sample = column.dropna().head(SAMPLE)
-    return bool(sample.str.contains(r":|\d[-/.]\d+[-/.]\d+(?:\s|$)").sum() > len(sample) / 2)
-
-
-def seconds(path: Path, column: pd.Series, time_format: str | None) -> np.ndarray:
-    """Dates or clock times as seconds since the first, with NaN for empty cells."""
-    # Writers drop a fraction of zero, so fractions are read apart from the rest.
-    fraction = ("0." + column.str.extract(FRACTION)[0].fillna("0")).astype(float)
-    whole = column.str.replace(FRACTION, "", regex=True)
-    if time_format is not None:
-        formats = [re.sub("[.,]%f", "", time_format)]
-    else:
-        first = whole.dropna().iloc[0]
-        with warnings.catch_warnings(action="ignore"):
-            guesses = [guess_datetime_format(first, dayfirst=day) for day in (False, True)]
-        # A date that starts with its year has its month next.
-        guesses = (
-            ["ISO8601"]
-            if re.match(r"\d{4}-", first)
-            else guesses[: 1 if first[:4].isdigit() else 2]
-        )
-        formats = [*filter(None, guesses)] or ["%H:%M:%S", "%M:%S", "%I:%M:%S %p"]
-    readings = [pd.to_datetime(whole, format=form, errors="coerce", utc=True) for form in formats]
-    unread = [column.notna() & reading.isna() for reading in readings]
-    if all(wrong.any() for wrong in unread):
-        problem = "is not a time like the others. Correct it, or set env.time_format."
-        refuse(path, column, min(unread, key=lambda wrong: wrong.sum()), problem)
-    elapsed = [
-        (reading - reading.dropna().iloc[0]).dt.total_seconds()
-        for reading, wrong in zip(readings, unread, strict=True)
-        if not wrong.any()
-    ]
-    if (unclear := (elapsed[0] - elapsed[-1]).abs() > 0).any():
-        problem = (
-            "may have its day or its month first. Set env.time_format, as '%d/%m/%Y %H:%M:%S'."
-        )
-        refuse(path, column, unclear, problem)
-    return (elapsed[0] + fraction).to_numpy(float)
+def sentinels(
+    values: Float[np.ndarray, "row"], given: Sequence[float] | None
+) -> Bool[np.ndarray, "row"]:
+    """The `given` codes, or else the usual ones, if further from the rest than those are wide."""
+    if given is not None:
+        return np.isin(values, given)
+    usual = np.isin(np.abs(values), NINES) | np.isin(values, CODES) | (np.abs(values) >= OVERLOAD)
+    rest = values[~usual & ~np.isnan(values)]
+    if not len(rest) or not (width := np.ptp(rest)):
+        return np.zeros_like(usual)
+    return usual & ((values < rest.min() - width) | (values > rest.max() + width))

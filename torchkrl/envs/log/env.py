@@ -1,17 +1,23 @@
 """A log as an environment: transitions that can be learned from, but not added to."""
 
+import logging
 import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
-from torchkrl.components import UNSTORED, plain
+from torchkrl.components import UNSTORED
 from torchkrl.envs.base import Act, Environment, Instances, Measures, Task
+from torchkrl.envs.log.account import Account
+from torchkrl.envs.log.actions import choices, follows_from_the_rest, is_switched
+from torchkrl.envs.log.layout import Layout, listed, names_in
 from torchkrl.envs.rewards import GaussianReward, QuadraticReward, StateReward, call_reward
 from torchkrl.envs.transitions import Transitions
 from torchkrl.errors import InputError, check_choice, check_number
@@ -19,16 +25,23 @@ from torchkrl.spaces import Actions, Space
 from torchkrl.streams import Streams
 
 FEWEST_TRANSITIONS = 10
+# An action whose steps vary by less than this share of its logged range is constant.
+AVERAGED_OUT = 1e-6
 GOAL_SHAPES = {"gaussian": GaussianReward, "quadratic": QuadraticReward}
 
+logger = logging.getLogger(__name__)
 
-def _listed(value: Any, key: str) -> list[Any]:
-    value = plain(value, key)
-    return [] if value is None else value if isinstance(value, list) else [value]
+
+class Reading(NamedTuple):
+    """`applied` is the actions of `learned` as they were logged, before any resampling."""
+
+    learned: Transitions
+    held: Transitions | None
+    applied: Float[Tensor, "row action"]
 
 
 @dataclass(eq=False, kw_only=True)
-class Log(Environment):
+class Log(Layout, Environment):
     """Row t holds a state, the action then applied, and the reward that followed.
 
     `reward` is a column, or a function of NumPy batches (states, actions, next_states).
@@ -37,64 +50,39 @@ class Log(Environment):
 
     name = "log"
     path: Any
-    state: Sequence[str]
-    action: Sequence[str]
-    angles: Sequence[str] = ()
-    reward: Any = None
-    episode: str | None = None
-    terminal: str | None = None
-    time: str | None = None
-    dt: float | None = None
     goal: Any = None
     tolerance: Any = None
     goal_shape: str = "gaussian"
     action_low: Any = None
     action_high: Any = None
+    continuous: bool | Sequence[str] = False
     holdout: Any = None
-    separator: str | None = None
-    decimal: str = "auto"
-    time_format: str | None = None
-    encoding: str = "utf-8-sig"
     reward_function: Callable[..., Any] | None = field(default=None, metadata=UNSTORED)
 
     def __post_init__(self) -> None:
         if callable(self.reward):
             self.reward, self.reward_function = None, self.reward
         for key in ("path", "holdout"):
-            files = _listed(getattr(self, key), f"env.{key}")
-            setattr(self, key, [os.path.abspath(os.path.expanduser(str(file))) for file in files])
-        for key in ("state", "action", "angles"):
-            setattr(self, key, [str(name) for name in _listed(getattr(self, key), f"env.{key}")])
-        for key in ("reward", "episode", "terminal", "time"):
-            setattr(self, key, None if getattr(self, key) is None else str(getattr(self, key)))
-        self._check_columns()
-        self._check_numbers()
-
-    def _check_columns(self) -> None:
-        for key in ("path", "state", "action"):
-            if not getattr(self, key):
-                raise InputError(f"env.{key} is empty. A log needs at least one.")
-        if len({*self.state, *self.action}) < len(self.state) + len(self.action):
-            raise InputError("A column is named twice in env.state and env.action. Name each once.")
-        for name in self.angles:
-            check_choice("state column in env.angles,", name, self.state)
+            files = names_in(getattr(self, key), key)
+            setattr(self, key, [os.path.abspath(os.path.expanduser(file)) for file in files])
+        if not self.path:
+            raise InputError("env.path is empty. A log needs at least one.")
         if set(self.path) & set(self.holdout):
             raise InputError("A file is in both env.path and env.holdout. Keep it out of one.")
-        check_choice("env.decimal", self.decimal, ["auto", "point", "comma"])
+        super().__post_init__()
         check_choice("env.goal_shape", self.goal_shape, GOAL_SHAPES)
-        if self.separator is not None and len(str(self.separator)) != 1:
-            raise InputError(f"env.separator must be one character, not {self.separator!r}.")
+        if not isinstance(self.continuous, bool):
+            self.continuous = names_in(self.continuous, "continuous")
+            for name in self.continuous:
+                check_choice("action column in env.continuous,", name, self.action)
+        self._check_numbers()
 
     def _check_numbers(self) -> None:
-        if self.dt is not None:
-            check_number("env.dt", self.dt, "(0, inf)")
-            if self.time is None:
-                raise InputError("env.dt resamples by a time column. Name it as env.time.")
         owners = {"goal": self.state, "tolerance": self.state}
         for key, columns in (
             owners | {"action_low": self.action, "action_high": self.action}
         ).items():
-            values = _listed(getattr(self, key), f"env.{key}")
+            values = listed(getattr(self, key), key)
             if values and len(values) != len(columns):
                 raise InputError(f"env.{key} needs one number for each of {columns}, not {values}.")
             for value in values:
@@ -120,21 +108,32 @@ class Log(Environment):
     @cached_property
     def recorded(self) -> tuple[Transitions, Transitions | None]:
         """The transitions of `path` and of `holdout`, with no replica axis."""
+        return self._reading.learned, self._reading.held
+
+    @cached_property
+    def _reading(self) -> Reading:
         from torchkrl.envs.log import pairing, rows, table  # pandas is slow to import.
 
         self._check_reward()
         paths = [Path(file) for file in self.path + self.holdout]
         table.check_length(paths)
-        files = [rows.read_rows(path, self) for path in paths]
-        if self.time is not None:
-            dt = self.dt or max(map(pairing.spacing, paths, files))
-            angles = [self.state.index(name) for name in self.angles]
-            files = [
-                pairing.resampled(*pair, dt, angles) for pair in zip(paths, files, strict=True)
-            ]
-        each = [pairing.paired(file) for file in files]
-        learned, held = each[: len(self.path)], each[len(self.path) :]
-        return self._joined(learned, "path"), self._joined(held, "holdout") if held else None
+        accounts = [Account(path) for path in paths]
+        files = [rows.read_rows(self, account) for account in accounts]
+        dt = self.dt
+        if self.time is not None and dt is None:
+            dt = max(spacing.step for spacing in map(pairing.spacing, paths, files))
+        each = []
+        for file, account in zip(files, accounts, strict=True):
+            even = file if dt is None else pairing.resampled(file, dt, self.angle_axes, account)
+            each.append(pairing.paired(even, account))
+            # No lower level is shown by default, in Python or on the command line.
+            logger.warning("%s", account.text(len(each[-1].states), dt))
+        count = len(self.path)
+        return Reading(
+            self._joined(each[:count], "path"),
+            self._joined(each[count:], "holdout") if self.holdout else None,
+            torch.cat([torch.from_numpy(file.applied) for file in files[:count]]),
+        )
 
     def _joined(self, parts: list[Transitions], key: str) -> Transitions:
         data = Transitions(*map(torch.cat, zip(*parts, strict=True)))
@@ -150,19 +149,56 @@ class Log(Environment):
         return data._replace(rewards=goal(data.next_states)) if goal else data
 
     def task(self) -> Task:
-        logged = self.recorded[0].actions
-        low = self.action_low or logged.amin(0).tolist()
-        high = self.action_high or logged.amax(0).tolist()
-        for name, least, most, column in zip(self.action, low, high, logged.T, strict=True):
-            if column.min() == column.max():
+        far = [math.inf] * len(self.state)
+        observations = Space(self.state, [-bound for bound in far], far, self.angle_axes)
+        return self.task_from(observations, self._actions)
+
+    @cached_property
+    def _actions(self) -> Actions:
+        logged, averaged = self._reading.applied, self._reading.learned.actions
+        unset: list[Any] = [None] * len(self.action)
+        low, high = (list(limits or unset) for limits in (self.action_low, self.action_high))
+        switched = []
+        continuous = self.action if self.continuous is True else self.continuous or ()
+        for axis, name in enumerate(self.action):
+            column, steps = logged[:, axis], averaged[:, axis]
+            if (width := column.max() - column.min()) == 0 or steps.std() < AVERAGED_OUT * width:
+                where = "from step to step (env.dt)" if width else "in the log"
                 raise InputError(
-                    f"The action {name!r} never changes in the log, so its effect is unknown."
+                    f"The action {name!r} never changes {where}, so its effect is unknown."
                 )
-            if least >= most:
+            if name not in continuous and is_switched(column, low[axis], high[axis]):
+                switched.append(axis)
+                steps = column
+            low[axis] = float(steps.min()) if low[axis] is None else low[axis]
+            high[axis] = float(steps.max()) if high[axis] is None else high[axis]
+            if low[axis] >= high[axis]:
                 raise InputError(f"env.action_low must be below env.action_high for {name!r}.")
-        far, angles = [math.inf] * len(self.state), sorted(map(self.state.index, set(self.angles)))
-        observations = Space(self.state, [-bound for bound in far], far, angles)
-        return self.task_from(observations, Actions(self.action, low, high))
+        for warning in self.warnings:
+            logger.warning("Warning: %s", warning)
+        if not switched:
+            return Actions(self.action, low, high)
+        allowed = choices(logged, switched, low, high)
+        if not allowed:
+            raise InputError("No logged action is within env.action_low and env.action_high.")
+        for axis in switched:
+            logger.warning(
+                "The policy keeps %r to its logged levels, %s. If it can take any value between "
+                "them, set env.continuous=true.",
+                *(self.action[axis], sorted({choice[axis] for choice in allowed})),
+            )
+        return Actions(self.action, low, high, choices=allowed)
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        """Why the log may not show what an action does."""
+        causes = "the state" if len(self.action) == 1 else "the state and the other actions"
+        return [
+            f"The action {name!r} is close to a function of {causes}, so the log hardly shows what "
+            "another action would do. Log again with random changes added to it."
+            for axis, name in enumerate(self.action)
+            if follows_from_the_rest(self.recorded[0], axis, self.angle_axes)
+        ]
 
     def task_from(self, observations: Space, actions: Actions) -> Task:
         return Task(observations, actions, None, self._goal_reward(), True, self.reward_function)

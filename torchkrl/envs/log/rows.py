@@ -1,21 +1,17 @@
 """One file's rows as numbers, and which of them follow on from the row before."""
 
-import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from torchkrl.envs.log import cells
-from torchkrl.envs.log.table import read_table
+from torchkrl.envs.log import cells, times
+from torchkrl.envs.log.account import Account
+from torchkrl.envs.log.layout import Layout
+from torchkrl.envs.log.table import Table, read_table
 from torchkrl.errors import InputError
-
-if TYPE_CHECKING:
-    from torchkrl.envs.log.env import Log
-
-logger = logging.getLogger(__name__)
 
 
 class Rows(NamedTuple):
@@ -27,65 +23,120 @@ class Rows(NamedTuple):
     terminal: Bool[np.ndarray, "row"]
     joined: Bool[np.ndarray, "row"]
 
+    @property
+    def followed(self) -> Bool[np.ndarray, "row"]:
+        return np.append(self.joined[1:], False)[: len(self.joined)]
 
-def read_rows(path: Path, log: "Log") -> Rows:
-    reward = [log.reward] if isinstance(log.reward, str) else []
-    numeric = [*log.state, *log.action, *reward]
-    optional = [name for name in (log.time, log.episode, log.terminal) if name is not None]
-    table, separator = read_table(
-        path, [*dict.fromkeys(numeric + optional)], log.separator, log.encoding
-    )
-    if len(table) > 1 and cells.are_units(table.iloc[0][numeric]):
-        logger.warning("%s: row %d holds no number, and is taken for units.", path, table.index[0])
-        table = table.iloc[1:]
-    for name in numeric:
-        if table[name].isna().all():
+    @property
+    def applied(self) -> Float[np.ndarray, "step action"]:
+        """The actions whose outcome was logged."""
+        return self.steps[self.followed | self.terminal, :-1]
+
+
+def read_rows(layout: Layout, account: Account) -> Rows:
+    path = account.path
+    table = read_table(path, layout, account)
+    shifted = _shifted(table, layout.episode)
+    text = table.cells
+    text.loc[shifted] = None
+    for name in [*layout.measured, *filter(None, [layout.time])]:
+        if not any(text[name]):
             raise InputError(f"{path}: the column {name!r} is empty in every row. Name another.")
-    dated = log.time is not None and (
-        log.time_format is not None or cells.is_dated(table[log.time])
-    )
-    if log.time is not None and not dated:
-        numeric.append(log.time)
-    decimal = {"point": ".", "comma": ","}.get(log.decimal)
-    decimal = decimal or cells.decimal_mark(path, table[[*dict.fromkeys(numeric)]], separator)
-    values = {name: cells.numbers(path, table[name], decimal) for name in numeric}
+    values = _values(text, table.separator, layout, account)
+    coded = _blank_sentinels(values, layout, account)
 
-    count = len(table)
-    states = np.column_stack([values[name] for name in log.state])
-    rewards = values[reward[0]] if reward else np.zeros(count)
-    steps = np.column_stack([*(values[name] for name in log.action), rewards])
-    times = np.arange(count, dtype=float)
-    if log.time is not None:
-        times = cells.seconds(path, table[log.time], log.time_format) if dated else values[log.time]
-    terminal = np.zeros(count, bool)
-    if log.terminal is not None:
-        terminal = cells.flags(path, table[log.terminal], decimal)
-    episodes = table[log.episode] if log.episode is not None else pd.Series("", table.index)
+    count = len(text)
+    states = np.column_stack([values[name] for name in layout.state])
+    rewards = np.zeros(count) if layout.reward is None else values[layout.reward]
+    steps = np.column_stack([*(values[name] for name in layout.action), rewards])
+    clock = np.arange(count, dtype=float) if layout.time is None else values[layout.time]
+    terminal = np.zeros(count, bool) if layout.terminal is None else values[layout.terminal] == 1
+    episodes = pd.Series("", text.index) if layout.episode is None else text[layout.episode]
 
-    joined = (episodes.ffill() == episodes.ffill().shift()).to_numpy(bool, copy=True)
+    filled = episodes.ffill()
+    joined = (filled == filled.shift()).to_numpy(bool, copy=True)
     last = ~np.append(joined[1:], False)
     # After a terminal row comes a new episode, unless that row only holds the final state.
-    final_state = last & ~terminal & (log.episode is not None)
+    final_state = last & ~terminal & (layout.episode is not None)
     joined[1:] &= ~terminal[:-1] | final_state[1:]
-    if log.time is not None:
-        _refuse_backwards(path, table[log.time], times, joined)
+    if layout.time is not None:
+        _refuse_backwards(path, text[layout.time], clock, joined)
 
     # An episode's last row needs no action.
-    empty = np.isnan(states).any(1) | np.isnan(times) | episodes.isna().to_numpy()
+    empty = np.isnan(states).any(1) | np.isnan(clock) | episodes.isna().to_numpy()
     empty |= np.isnan(steps).any(1) & (~last | terminal)
-    if empty.any():
-        logger.warning(
-            "%s: %d of %d rows have empty cells and are left out, the first being row %d. "
-            "Nothing is paired across them.",
-            *(path, empty.sum(), count, table.index[empty.argmax()]),
-        )
-    joined[1:] &= ~empty[:-1]
-    return Rows(*(part[~empty] for part in (states, np.nan_to_num(steps), times, terminal, joined)))
+    reasons = {
+        "are remarks or totals amid the data": table.aside,
+        "have too few cells to tell which is which": shifted,
+        "hold a code for a missing value, as env.missing would list it": coded & empty,
+        "have empty cells": empty,
+        "are the sum of those above": _closing_sum(np.hstack([states, steps[:, :-1]])),
+    }
+    out = np.zeros(count, bool)
+    for reason, rows in reasons.items():
+        account.leave_out(text.index[rows & ~out].tolist(), reason)
+        out |= rows
+    joined[1:] &= ~out[:-1]
+    return Rows(*(part[~out] for part in (states, np.nan_to_num(steps), clock, terminal, joined)))
 
 
-def _refuse_backwards(path: Path, column: pd.Series, times: np.ndarray, joined: np.ndarray) -> None:
-    before = pd.Series(times, column.index).groupby(np.cumsum(~joined)).ffill().shift()
-    if (wrong := (times < before) & joined).any():
+def _shifted(table: Table, episode: str | None) -> Bool[np.ndarray, "row"]:
+    """The short rows, unless it is the writer's way to close each episode with one."""
+    if episode is not None and table.short.any():
+        episodes = table.cells[episode].ffill()
+        last = (episodes != episodes.shift(-1)).to_numpy(bool)
+        if last.sum() > 1 and table.short[last].all():
+            return table.short & ~last
+    return table.short
+
+
+def _values(
+    text: pd.DataFrame, separator: str, layout: Layout, account: Account
+) -> dict[str, Float[np.ndarray, "row"]]:
+    path, numeric, values = account.path, layout.measured, {}
+    if layout.time is not None:
+        if layout.time_format is not None or times.is_dated(text[layout.time]):
+            column = text[layout.time]
+            values[layout.time] = times.seconds(column, layout.time_format, layout.dt, account)
+        else:
+            numeric.append(layout.time)
+    decimal = {"point": ".", "comma": ","}.get(layout.decimal)
+    decimal = decimal or cells.decimal_mark(path, text[[*dict.fromkeys(numeric)]], separator)
+    values |= {name: cells.numbers(path, text[name], decimal) for name in numeric}
+    if layout.terminal is not None:
+        values.setdefault(layout.terminal, cells.flags(path, text[layout.terminal], decimal))
+    return values
+
+
+def _blank_sentinels(
+    values: dict[str, Float[np.ndarray, "row"]], layout: Layout, account: Account
+) -> Bool[np.ndarray, "row"]:
+    """Put NaN in their place, and say in which rows."""
+    found = {name: cells.sentinels(values[name], layout.missing) for name in layout.measured}
+    for name, coded in list(found.items()):
+        if not coded.any():
+            continue
+        code = f"{values[name][coded][0]:.10g} in {name!r}"
+        if layout.missing is None and name not in [*layout.state, *layout.action]:
+            # A penalty for a crash looks the same.
+            account.notes.append(f"{code} is kept. If it means no value, list it in env.missing.")
+            del found[name]
+        else:
+            account.notes.append(f"{code} is taken to mean no value (env.missing).")
+            values[name] = np.where(coded, np.nan, values[name])
+    return np.any([*found.values()], axis=0)
+
+
+def _closing_sum(values: Float[np.ndarray, "row column"]) -> Bool[np.ndarray, "row"]:
+    """A last row that totals every column, as a spreadsheet adds one with no label."""
+    closing, sums = np.zeros(len(values), bool), np.nansum(values[:-1], axis=0)
+    closing[-1] = len(values) > 2 and sums.all() and np.allclose(values[-1], sums, 1e-3, 0)
+    return closing
+
+
+def _refuse_backwards(path: Path, column: pd.Series, clock: np.ndarray, joined: np.ndarray) -> None:
+    before = pd.Series(clock, column.index).groupby(np.cumsum(~joined)).ffill().shift()
+    if (wrong := (clock < before) & joined).any():
         problem = (
             "is earlier than the row before: time runs backwards. Sort the rows, or if an "
             "episode starts there, name a column that tells them apart as env.episode."

@@ -1,18 +1,36 @@
-"""Finding a log's header and separator, and reading the named columns as text."""
+"""Reading a log's named columns as text, apart from the rows that are not data."""
 
 import csv
 import itertools
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
+from jaxtyping import Bool
 
-from torchkrl.errors import InputError, suggestion
+from torchkrl.envs.log.account import Account
+from torchkrl.envs.log.header import HEADER_WITHIN, NAME_THEM, Header, find_header
+from torchkrl.envs.log.layout import Layout
+from torchkrl.envs.log.lines import split_rows
+from torchkrl.envs.log.shape import EMPTY, SUMMARIES, Kind, Shape
+from torchkrl.errors import InputError
 
-SEPARATORS = (",", ";", "\t", "|", " ")
-HEADER_WITHIN = 200
 MOST_ROWS = 2_000_000
-CHUNK_ROWS = 50_000
+
+
+class Table(NamedTuple):
+    """`cells` is indexed by row number, with None where empty.
+
+    The cells of a `short` row may be in the wrong columns. An `aside` holds no data.
+    """
+
+    cells: pd.DataFrame
+    short: Bool[np.ndarray, "row"]
+    aside: Bool[np.ndarray, "row"]
+    separator: str
 
 
 def check_length(paths: Sequence[Path]) -> None:
@@ -31,102 +49,92 @@ def check_length(paths: Sequence[Path]) -> None:
                     )
 
 
-def _key(name: str) -> str:
-    return " ".join(name.replace("_", " ").casefold().split())
-
-
-def _cells(line: str, separator: str) -> list[str]:
-    return [
-        cell.strip()
-        for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-    ]
-
-
-def _find_header(
-    path: Path, lines: list[str], names: Sequence[str], separator: str | None
-) -> tuple[int, str, list[str]]:
-    """The line and separator under which most of `names` appear: (index, separator, cells)."""
-    wanted = set(map(_key, names))
-
-    def fit(candidate: tuple[int, str, list[str]]) -> tuple[int, int]:
-        _, separator, cells = candidate
-        return len(wanted & set(map(_key, cells))), len(cells) * (separator != " ")
-
-    candidates = [
-        (index, mark, _cells(line, mark))
-        for index, line in enumerate(lines)
-        for mark in ([separator] if separator else SEPARATORS)
-        if line.strip()
-    ]
-    if not candidates:
-        raise InputError(f"{path} is empty.")
-    return max(candidates, key=fit)
-
-
-def _position(path: Path, row: int, header: list[str], name: str) -> int:
-    matches = [i for i, cell in enumerate(header) if _key(cell) == _key(name)]
-    if len(matches) > 1:
-        matches = [i for i in matches if header[i] == name] or matches
-    if not matches:
-        raise InputError(
-            f"{path}, row {row}: the header has no column {name!r}. "
-            f"{suggestion(name, filter(None, header))} If that is no header, add one; if it is "
-            "split wrongly, set env.separator."
-        )
-    if len(matches) > 1:
-        raise InputError(
-            f"{path}, row {row}: {len(matches)} columns are named {name!r}. Rename one."
-        )
-    return matches[0]
-
-
-def read_table(
-    path: Path, names: Sequence[str], separator: str | None, encoding: str
-) -> tuple[pd.DataFrame, str]:
-    """The named columns indexed by row number, with NaN for empty cells; and the separator."""
+def read_table(path: Path, layout: Layout, account: Account) -> Table:
     try:
-        with path.open(encoding=encoding) as file:
-            lines = list(itertools.islice(file, HEADER_WITHIN))
-            index, separator, header = _find_header(path, lines, names, separator)
-            positions = [_position(path, index + 1, header, name) for name in names]
-            file.seek(0)
-            for _ in range(index + 1):
-                file.readline()
-            # The spare columns catch rows that are longer than the header.
-            chunks = pd.read_csv(
-                file,
-                sep=separator,
-                names=range(2 * len(header) + 1),
-                dtype=str,
-                skipinitialspace=True,
-                skip_blank_lines=False,
-                chunksize=CHUNK_ROWS,
-            )
-            parts = [_wanted(path, chunk, index + 2, len(header), positions) for chunk in chunks]
+        with path.open(encoding=layout.encoding) as file:
+            lines = list(itertools.islice(file, 2 * HEADER_WITHIN))
+            header = find_header(path, lines, layout)
+            if header.end > 1:
+                account.notes.append(f"Reading starts under the header, at row {header.end + 1}.")
+            body = itertools.chain(lines[header.end :], file)
+            return _read_body(body, header, layout, account)
     except (UnicodeError, LookupError) as error:
         raise InputError(
-            f"{path} is not {encoding} text ({error}). Save it as CSV in UTF-8, or set "
+            f"{path} is not {layout.encoding} text ({error}). Save it as CSV in UTF-8, or set "
             "env.encoding, such as to cp1252 or utf-16."
         ) from error
-    except (pd.errors.ParserError, csv.Error) as error:
-        raise InputError(f"{path} is not a table below its header: {str(error).strip()}") from error
-    if not sum(map(len, parts)):
-        raise InputError(f"{path} has a header and no rows.")
-    return pd.concat(parts).set_axis(list(names), axis=1), separator
+    except csv.Error as error:
+        raise InputError(f"{path} is not a table: {error}. Check its quotes.") from error
 
 
-def _wanted(
-    path: Path, chunk: pd.DataFrame, first_row: int, width: int, positions: list[int]
-) -> pd.DataFrame:
-    if not isinstance(chunk.index, pd.RangeIndex):
-        raise InputError(f"{path}, row {first_row}: far more cells than the header has.")
-    chunk.index += first_row
-    filled = chunk.notna()
-    overlong = filled.iloc[:, width:].any(axis=1)
-    if overlong.any():
+def _read_body(lines: Iterable[str], header: Header, layout: Layout, account: Account) -> Table:
+    shape = Shape(header, layout, account)
+    pick = operator.itemgetter(*shape.named.values())
+    numbers: list[int] = []
+    kinds: list[Kind] = []
+    picked: list[str] = []
+    labels: dict[int, tuple[str, bool]] = {}
+    for number, cells in split_rows(lines, header.separator, shape.width, header.end + 1):
+        if shape.is_plain(cells):
+            kinds.append(Kind.DATA)
+        elif any(cells):
+            if label := shape.label(cells):
+                opens = label in SUMMARIES and label == next(filter(None, cells))
+                labels[len(kinds)] = label, opens
+            kinds.append(shape.kind(cells, label))
+            cells += [""] * shape.width
+        else:
+            continue
+        numbers.append(number)
+        picked += pick(cells)
+    if not numbers:
+        raise InputError(f"{account.path} has a header and no rows.")
+    account.read = len(numbers)
+    text = np.array([None if cell in EMPTY else cell for cell in picked], object)
+    frame = pd.DataFrame(text.reshape(len(numbers), -1), np.array(numbers), [*shape.named], object)
+    return _without_text(frame, np.array(kinds), labels, shape, account)
+
+
+def _summaries(kinds: np.ndarray, labels: dict[int, tuple[str, bool]]) -> Bool[np.ndarray, "row"]:
+    """Rows with a label above or below the data, and those amid it that open with one such as Sum.
+
+    `labels` has each label by row, and whether it opens the row so. One that stands in two rows
+    running is data, such as the name of a mode.
+    """
+    modes = {word for row, (word, _) in labels.items() if labels.get(row + 1, [""])[0] == word}
+    labelled, opened = np.zeros((2, len(kinds)), bool)
+    for row, (word, opens) in labels.items():
+        labelled[row], opened[row] = word not in modes, opens
+    odd = labelled | (kinds != Kind.DATA)
+    outside = np.logical_and.accumulate(odd) | np.logical_and.accumulate(odd[::-1])[::-1]
+    return labelled & (opened | outside)
+
+
+def _without_text(
+    frame: pd.DataFrame,
+    kinds: np.ndarray,
+    labels: dict[int, tuple[str, bool]],
+    shape: Shape,
+    account: Account,
+) -> Table:
+    """Captions are dropped above and below the data. Amid it they stay, to be refused."""
+    path, rows = account.path, frame.index.tolist()
+    kinds[_summaries(kinds, labels)] = Kind.REMARK
+    if (long := kinds == Kind.LONG).any():
         raise InputError(
-            f"{path}, row {overlong.idxmax()}: more cells than the header's {width}. If commas "
-            "are both separator and decimal mark, save the file with semicolons."
+            f"{path}, row {rows[long.argmax()]}: more cells than the header's {shape.width}. If "
+            "commas are both separator and decimal mark, save the file with semicolons. If the "
+            f"rows start with row names or another unnamed column, {NAME_THEM}."
         )
-    wanted = chunk.loc[filled.any(axis=1), positions]
-    return wanted.apply(lambda column: column.str.strip().replace("", None))
+    data = np.flatnonzero((kinds == Kind.DATA) | (kinds == Kind.SHORT))
+    if not len(data):
+        raise InputError(
+            f"{path} has no rows of numbers. In the named columns, row {rows[-1]} holds "
+            f"{frame.iloc[-1].fillna('').tolist()}."
+        )
+    account.leave_out(rows[: data[0]], "are text above the data, such as units")
+    account.leave_out(rows[data[-1] + 1 :], "are totals or text below the data")
+    body = slice(data[0], data[-1] + 1)
+    frame, aside = frame.iloc[body].copy(), kinds[body] == Kind.REMARK
+    frame.loc[aside] = None
+    return Table(frame, kinds[body] == Kind.SHORT, aside, shape.header.separator)

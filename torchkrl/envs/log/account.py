@@ -1,0 +1,32 @@
+"""Where each row of a file went."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass
+class Account:
+    """Each row read starts a transition, or is counted in `rest` under the reason why not."""
+
+    path: Path
+    read: int = 0
+    rest: list[tuple[int, str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def count(self, rows: int, reason: str) -> None:
+        if rows:
+            self.rest.append((int(rows), reason))
+
+    def leave_out(self, rows: Sequence[int], reason: str) -> None:
+        if len(rows):
+            self.count(len(rows), f"{reason} (first at row {rows[0]})")
+
+    def text(self, transitions: int, step: float | None) -> str:
+        length = "" if step is None else f" with a step of {step:g}"
+        lines = [
+            f"{self.path}: {self.read:,} rows read, {transitions:,} transitions made{length}.",
+            *(f"{rows:,} of {self.read:,} rows {reason}." for rows, reason in self.rest),
+            *self.notes,
+        ]
+        return "\n  ".join(lines)

@@ -1,0 +1,81 @@
+"""The settings that say how a log's files are written, and what their columns mean."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torchkrl.components import plain
+from torchkrl.errors import InputError, check_choice, check_number
+
+
+def listed(value: Any, key: str) -> list[Any]:
+    value = plain(value, f"env.{key}")
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+def names_in(value: Any, key: str) -> list[str]:
+    return [str(name) for name in listed(value, key)]
+
+
+@dataclass(eq=False, kw_only=True)
+class Layout:
+    """All that reading one file needs. docs/logs.md describes the settings."""
+
+    state: Sequence[str]
+    action: Sequence[str]
+    angles: Sequence[str] = ()
+    reward: Any = None
+    episode: str | None = None
+    terminal: str | None = None
+    time: str | None = None
+    dt: float | None = None
+    header: bool | Sequence[str] = True
+    missing: Sequence[float] | None = None
+    separator: str | None = None
+    decimal: str = "auto"
+    time_format: str | None = None
+    encoding: str = "utf-8-sig"
+
+    def __post_init__(self) -> None:
+        for key in ("state", "action", "angles"):
+            setattr(self, key, names_in(getattr(self, key), key))
+        for key in ("reward", "episode", "terminal", "time"):
+            setattr(self, key, None if getattr(self, key) is None else str(getattr(self, key)))
+        for key in ("state", "action"):
+            if not getattr(self, key):
+                raise InputError(f"env.{key} is empty. A log needs at least one.")
+        if len({*self.state, *self.action}) < len(self.state) + len(self.action):
+            raise InputError("A column is named twice in env.state and env.action. Name each once.")
+        for name in self.angles:
+            check_choice("state column in env.angles,", name, self.state)
+        if self.dt is not None:
+            check_number("env.dt", self.dt, "(0, inf)")
+            if self.time is None:
+                raise InputError("env.dt resamples by a time column. Name it as env.time.")
+        if not isinstance(self.header, bool):
+            given, self.header = self.header, names_in(self.header, "header")
+            if len(self.header) < 2:
+                raise InputError(
+                    f"env.header must be true, false or a name for each column, not {given!r}."
+                )
+        if self.missing is not None:
+            self.missing = listed(self.missing, "missing")
+            for value in self.missing:
+                check_number("env.missing", value, "(-inf, inf)")
+        check_choice("env.decimal", self.decimal, ["auto", "point", "comma"])
+        if self.separator is not None and len(str(self.separator)) != 1:
+            raise InputError(f"env.separator must be one character, not {self.separator!r}.")
+
+    @property
+    def measured(self) -> list[str]:
+        """The columns that must hold numbers."""
+        return [*self.state, *self.action, *([] if self.reward is None else [self.reward])]
+
+    @property
+    def columns(self) -> list[str]:
+        others = [name for name in (self.time, self.episode, self.terminal) if name is not None]
+        return [*dict.fromkeys(self.measured + others)]
+
+    @property
+    def angle_axes(self) -> list[int]:
+        return sorted({self.state.index(name) for name in self.angles})

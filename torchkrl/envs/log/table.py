@@ -90,7 +90,8 @@ def _read_body(lines: Iterable[str], header: Header, layout: Layout, account: Ac
     if not numbers:
         raise InputError(f"{account.path} has a header and no rows.")
     account.read = len(numbers)
-    text = np.array([None if cell in EMPTY else cell for cell in picked], object)
+    text = np.fromiter((None if cell in EMPTY else cell for cell in picked), object, len(picked))
+    picked.clear()
     frame = pd.DataFrame(text.reshape(len(numbers), -1), np.array(numbers), [*shape.named], object)
     return _without_text(frame, np.array(kinds), labels, shape, account)
 
@@ -118,7 +119,7 @@ def _without_text(
     account: Account,
 ) -> Table:
     """Captions are dropped above and below the data. Amid it they stay, to be refused."""
-    path, rows = account.path, frame.index.tolist()
+    path, rows = account.path, frame.index
     kinds[_summaries(kinds, labels)] = Kind.REMARK
     if (long := kinds == Kind.LONG).any():
         raise InputError(
@@ -132,8 +133,8 @@ def _without_text(
             f"{path} has no rows of numbers. In the named columns, row {rows[-1]} holds "
             f"{frame.iloc[-1].fillna('').tolist()}."
         )
-    account.leave_out(rows[: data[0]], "are text above the data, such as units")
-    account.leave_out(rows[data[-1] + 1 :], "are totals or text below the data")
+    account.leave_out(rows[: data[0]].tolist(), "are text above the data, such as units")
+    account.leave_out(rows[data[-1] + 1 :].tolist(), "are totals or text below the data")
     body = slice(data[0], data[-1] + 1)
     frame, aside = frame.iloc[body].copy(), kinds[body] == Kind.REMARK
     frame.loc[aside] = None

@@ -1,21 +1,31 @@
 """The verbs of the command line, as functions."""
 
+import logging
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from torchkrl.envs import Environment, Gym
+import torch
+
+from torchkrl.envs import Log
+from torchkrl.envs.adapt import as_environment
 from torchkrl.errors import InputError, check_choice, check_count
 from torchkrl.learners import Learner
 from torchkrl.policies import Policy
 from torchkrl.training import checkpoint
-from torchkrl.training.folder import LAST, claimed, write_atomically
+from torchkrl.training.folder import LAST, PREVIOUS, claimed, write_atomically
+from torchkrl.training.journal import refuse_overwriting
+from torchkrl.training.loop import Loop
 from torchkrl.training.metrics import cell
+from torchkrl.training.reopen import reopen
 from torchkrl.training.run import Run
 from torchkrl.training.settings import KEYS, MAX_EVAL_EPISODES, Settings
 
+logger = logging.getLogger(__name__)
 
+
+@torch.inference_mode(False)  # Fitting needs autograd, whatever mode the caller is in.
 def train(learner: Learner, env: Any, *, out: str | Path | None = None, **settings: Any) -> Run:
     """Train a copy of `learner`, and return the run, with its `policy()` and `summary`.
 
@@ -26,79 +36,64 @@ def train(learner: Learner, env: Any, *, out: str | Path | None = None, **settin
     return start(prepare(learner, env, settings), None if out is None else Path(out))
 
 
-def _environment(env: Any) -> Environment:
-    if isinstance(env, Environment):
-        return env
-    if isinstance(env, type) and issubclass(env, Environment):
-        raise InputError(f"Give an environment, not its class: {env.__name__}().")
-    return Gym(env) if isinstance(env, str) else Gym(source=env)
-
-
 def prepare(learner: Learner, env: Any, settings: dict[str, Any]) -> Run:
     """A new run, with all its input checked."""
     for name in settings:
         check_choice("setting", name, KEYS)
     if not isinstance(learner, Learner):
         raise InputError(f"train needs a learner first, such as KernelTD(), not {learner!r}.")
-    run = Run(learner, _environment(env), Settings(**settings))
-    run.source.prepare(run.learner)
+    run = Run(learner, as_environment(env), Settings(**settings))
+    run.prepare()
     return run
 
 
 def start(run: Run, folder: Path | None, on_claim: Callable[[], None] = lambda: None) -> Run:
     with nullcontext() if folder is None else claimed(folder, new=True):
+        if folder is not None and run.settings.write_log:
+            refuse_overwriting(folder, run.settings.replicas)
         on_claim()
         return _fit(run, folder)
 
 
+@torch.inference_mode(False)
 def resume(run: str | Path, *, env: Any = None, **changes: Any) -> Run:
     """Continue a run in its folder, or with a larger `episodes` or `transitions` extend it.
 
-    `env` is needed where the run trained on a Python object. Any checkpoint but a folder's last
-    continues in a new folder beside it.
+    `env` is needed where the run trained on a Python object. A run from a log learns afresh if the
+    rows or the settings of the log have changed. Any checkpoint but a folder's last continues in a
+    new folder beside it.
     """
     path = checkpoint.locate(run)
     if not path.absolute().match(LAST):
-        return start(_reopen(path, env, changes), path.with_name(f"{path.stem}-resumed"))
+        return start(reopen(path, env, changes)[0], path.with_name(f"{path.stem}-resumed"))
     folder = Path(run) if Path(run).is_dir() else path.absolute().parents[1]
     with claimed(folder, new=False):
-        return _fit(_reopen(path, env, changes), folder)
-
-
-def _reopen(path: Path, env: Any, changes: dict[str, Any]) -> Run:
-    run = Run.open(path, env and _environment(env), **changes)
-    run.source.prepare(run.learner)
-    used, limit, unit = run.source.spent()
-    if used.max() > limit:
-        raise InputError(
-            f"The run has already used {int(used.max())} {unit}s, so train.{unit}s={limit} "
-            "is too few. Give a larger budget, or none."
-        )
-    return run
+        opened, afresh = reopen(path, env, changes)
+        if afresh:
+            write_atomically(folder / PREVIOUS, path.read_bytes())
+            logger.warning("The log is learned afresh. The earlier run is %s.", folder / PREVIOUS)
+        return _fit(opened, folder)
 
 
 def _fit(run: Run, folder: Path | None) -> Run:
-    # Lightning and matplotlib take seconds to import, and only training needs them.
-    from torchkrl.training.loop import Loop
-
     run.folder = folder
     Loop(run).fit()
     if folder is not None and run.settings.figures:
-        from torchkrl.plots import draw_run
+        from torchkrl.plots import draw_run  # matplotlib is slow to import.
 
         draw_run(run, folder / "figures")
     return run
 
 
 def evaluate(
-    run: str | Path, episodes: int | None = None, env: Any = None
+    run: str | Path, episodes: int | None = None, env: Any = None, device: str = "auto"
 ) -> dict[str, list[float | None]]:
     """Each replica's mean return and other measures, on the run's environment or on `env`."""
     if episodes is not None:
         check_count("episodes", episodes, most=MAX_EVAL_EPISODES)
-    opened = Run.open(run, device="auto")
+    opened = Run.open(run, device=device)
     episodes = episodes or opened.settings.eval_episodes or Settings.eval_episodes
-    measures = opened.evaluate(episodes, env and _environment(env))
+    measures = opened.evaluate(episodes, None if env is None else as_environment(env))
     if not measures:
         raise InputError(
             "This run learned from a log, so there is nothing to evaluate on. Name an "
@@ -155,6 +150,10 @@ def export_policy(
     if Path(out).is_dir() or Path(out).suffix == ".ckpt":
         raise InputError(f"{out} is a folder or a checkpoint. Give --out the name of a new file.")
     opened = Run.open(run, device="cpu")
+    if isinstance(log := opened.env, Log) and Path(out).resolve() in (
+        Path(file).resolve() for file in log.path + log.holdout
+    ):
+        raise InputError(f"{out} is the run's log. Give --out the name of a new file.")
     policy = opened.policy(replica)
     cost: dict[str, float] = {}
     if not opened.updates:
@@ -165,10 +164,13 @@ def export_policy(
     )
     if not small and max_features is not None:
         student, cost = export.shrink(opened.learner, replica, max_features)
-        episodes = opened.settings.eval_episodes or (Settings.eval_episodes if env else 0)
-        if episodes and (env or opened.env.is_available()):
+        other = None if env is None else as_environment(env)
+        episodes = opened.settings.eval_episodes or (Settings.eval_episodes if other else 0)
+        if other and (reason := other.why_no_copies()):
+            logger.warning("The return was not measured. %s", reason)
+        elif episodes and (other or opened.env.is_available()):
             for name, act in (("return_before", policy.controller), ("return_after", student)):
-                measures = opened.evaluate(episodes, env and _environment(env), act)
+                measures = opened.evaluate(episodes, other, act)
                 cost[name] = float(measures["eval_return"])
         policy = Policy(student, policy.task, policy.device)
     write_atomically(Path(out), export.render(policy, format))

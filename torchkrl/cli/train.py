@@ -64,7 +64,7 @@ def _share_the_machine(config: DictConfig) -> None:
 
 
 def _train(config: DictConfig) -> None:
-    from torchkrl.api import start
+    from torchkrl.api import resume, start
     from torchkrl.cli.build import build_run
 
     folder = Path(HydraConfig.get().runtime.output_dir)
@@ -77,7 +77,25 @@ def _train(config: DictConfig) -> None:
         raise
     if folder.is_relative_to(Path.cwd()):
         folder = folder.relative_to(Path.cwd())
-    print(describe_run(start(run, folder, on_claim=lambda: _record(config, folder))))
+    if _is_requeued(config, folder):
+        (folder / "error.txt").unlink(missing_ok=True)
+        print(describe_run(resume(folder)))
+    else:
+        print(describe_run(start(run, folder, on_claim=lambda: _record(config, folder))))
+
+
+def _is_requeued(config: DictConfig, folder: Path) -> bool:
+    """submitit starts a preempted or timed-out job again, with the same config and folder."""
+    from torchkrl.training.folder import LAST, SUMMARY
+
+    own, record = HydraConfig.get(), folder / ".hydra"
+    if own.mode != RunMode.MULTIRUN or "submitit_folder" not in own.launcher:
+        return False
+    if not ((folder / LAST).exists() and (record / "hydra.yaml").exists()):
+        return False
+    same_job = OmegaConf.load(record / "hydra.yaml").hydra.job.id == own.job.id
+    same_config = (record / "config.yaml").read_bytes() == OmegaConf.to_yaml(config).encode()
+    return same_config and (same_job or not (folder / SUMMARY).exists())
 
 
 def _record(config: DictConfig, folder: Path) -> None:

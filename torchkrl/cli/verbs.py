@@ -77,10 +77,19 @@ def _other_environment(overrides: list[str]) -> Any:
     return compose_environment(overrides) if overrides else None
 
 
-@verb(RUN, OTHER_ENV, option("--episodes", type=int, metavar="N", help="episodes for each replica"))
-def evaluate(run: str, overrides: list[str], episodes: int | None) -> None:
+@verb(
+    RUN,
+    OTHER_ENV,
+    option("--episodes", type=int, metavar="N", help="episodes for each replica"),
+    option("--device", default="auto", help="cpu or cuda; also as device=NAME"),
+)
+def evaluate(run: str, overrides: list[str], episodes: int | None, device: str) -> None:
     """Measure a run's policy, on its own environment or another."""
-    print(describe_measures(torchkrl.evaluate(run, episodes, _other_environment(overrides))))
+    for given in [text for text in overrides if text.startswith("device=")]:
+        overrides.remove(given)
+        device = given.removeprefix("device=")
+    env = _other_environment(overrides)
+    print(describe_measures(torchkrl.evaluate(run, episodes, env, device)))
 
 
 @verb(

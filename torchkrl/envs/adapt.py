@@ -1,11 +1,22 @@
-"""Running a policy on another environment than the one that it learned on."""
+"""Taking the environment that a user gives, and running a policy on another than its own."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchkrl.envs.base import Act, Task
+from torchkrl.envs.base import Act, Environment, Task
+from torchkrl.envs.gym import Gym
 from torchkrl.errors import InputError
 from torchkrl.spaces import tensor
+
+
+def as_environment(env: Any) -> Environment:
+    if isinstance(env, Environment):
+        return env
+    if isinstance(env, type) and issubclass(env, Environment):
+        raise InputError(f"Give an environment, not its class: {env.__name__}().")
+    return Gym(env) if isinstance(env, str) else Gym(source=env)
 
 
 def check_same_sizes(

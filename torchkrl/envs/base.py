@@ -22,6 +22,9 @@ Act = Callable[[Float[Tensor, "replica point dim"]], Float[Tensor, "replica poin
 Measures = dict[str, Float[Tensor, "replica"]]
 Flags = Bool[Tensor, "replica"]
 
+# The note on a SystemExit or KeyboardInterrupt that came while the run was fit to be saved.
+IN_ENVIRONMENT = "This was raised inside the environment."
+
 
 @dataclass(frozen=True)
 class Task:
@@ -50,7 +53,7 @@ class Step(NamedTuple):
     terminated: Flags
     truncated: Flags
     taken: Flags
-    failure: Exception | None = None
+    failure: BaseException | None = None
 
 
 class Instances(ABC):
@@ -93,6 +96,10 @@ class Environment(Component, ABC):
     def is_available(self) -> bool:
         """Whether there is something to run episodes on."""
         return True
+
+    def why_no_copies(self) -> str | None:
+        """The cause and the remedy, if there can be no instance beside the one that trains."""
+        return None
 
     def episodes_on_curve(self, episodes: int) -> int:
         """How many of the summary's evaluation episodes each row of the metrics gets."""

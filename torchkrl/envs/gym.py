@@ -1,6 +1,5 @@
 """Any Gymnasium environment, used as a black box through `reset` and `step`."""
 
-import copy
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -50,6 +49,8 @@ class Gym(Environment):
     def __post_init__(self) -> None:
         if self.source is not None:
             self.id = None
+            if self.kwargs:
+                logger.warning("env.kwargs is not used: it is for an id, and this is a `source`.")
         if not isinstance(self.id, str | None) or not isinstance(self.kwargs, dict | None):
             raise InputError("env.id must be a name, and env.kwargs a dict such as '{g: 9.81}'.")
         if not isinstance(self.angles, list | tuple):
@@ -66,6 +67,8 @@ class Gym(Environment):
         """A new environment, which the caller closes."""
         import gymnasium
 
+        from torchkrl.envs.gym_clone import clone
+
         if self.id is None and self.source is None:
             raise InputError(
                 "This run trained on a Python object, which a checkpoint cannot hold. Pass it "
@@ -73,7 +76,7 @@ class Gym(Environment):
             )
         try:
             if self._is_object:
-                return copy.deepcopy(self.source)
+                return clone(self.source)
             if self.source is not None:
                 return self.source()
             # The checker only warns, of what `GymCopy` refuses.
@@ -93,10 +96,11 @@ class Gym(Environment):
 
     @cached_property
     def _task(self) -> Task:
-        from torchkrl.envs.gym_spaces import action_space, observation_space
+        from torchkrl.envs.gym_spaces import action_space, check_single, observation_space
 
         with ExitStack() as stack:
             env = self.source if self._is_object else self._closing(stack)
+            check_single(env)
             seen = observation_space(env.observation_space, self.angles)
             return Task(seen, action_space(env.action_space))
 
@@ -107,6 +111,27 @@ class Gym(Environment):
 
     def is_available(self) -> bool:
         return self.id is not None or self.source is not None
+
+    @cached_property
+    def _copy_fault(self) -> str | None:
+        from torchkrl.envs.gym_clone import clone_fault
+
+        if self._is_object:
+            return clone_fault(self.source, self.task())
+        if self.source is None:
+            return None
+        first, second = self._make(), self._make()
+        if getattr(first, "unwrapped", first) is getattr(second, "unwrapped", second):
+            return "the function returns the same one at every call"
+        first.close()
+        second.close()
+        return None
+
+    def why_no_copies(self) -> str | None:
+        return self._copy_fault and (
+            f"The environment cannot be copied: {self._copy_fault}. Pass a factory, a function "
+            "that makes a new environment at each call, in place of the object."
+        )
 
     def episodes_on_curve(self, episodes: int) -> int:
         return min(episodes, self.curve_episodes)
@@ -122,6 +147,8 @@ class Gym(Environment):
 
     def evaluate(self, act: Act, replicas: int, episodes: int, device: torch.device) -> Measures:
         """On the reset seeds from 0 up."""
+        if reason := self.why_no_copies():
+            raise InputError(f"Evaluation runs on copies. {reason}")
         task, width = self.task(), min(self.eval_copies, max(MOST_COPIES // replicas, 1), episodes)
         with ExitStack() as stack:
             copies = [GymCopy(self._closing(stack), task) for _ in range(replicas * width)]

@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import torch
 
-from torchkrl.envs.base import Task
+from torchkrl.envs.base import IN_ENVIRONMENT, Task
 from torchkrl.errors import EnvironmentFailure
 
 
@@ -19,13 +20,17 @@ class GymCopy:
     @contextmanager
     def _calling(self, method: str) -> Iterator[None]:
         try:
-            yield
+            with torch.inference_mode(False):  # The user's physics may need autograd.
+                yield
         except EnvironmentFailure:
             raise
         except Exception as error:
             raise EnvironmentFailure(
                 f"The environment's {method} failed with {type(error).__name__}: {error}."
             ) from error
+        except BaseException as stop:
+            stop.add_note(IN_ENVIRONMENT)
+            raise
 
     def _checked(self, observation: Any, method: str) -> np.ndarray:
         # A copy, because an environment may reuse its array.

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from torchkrl.envs.base import Flags, Instances, Step
 from torchkrl.envs.gym_copy import GymCopy
-from torchkrl.errors import EnvironmentFailure
 from torchkrl.streams import Streams
 
 logger = logging.getLogger(__name__)
@@ -57,7 +56,7 @@ class GymInstances(Instances):
             assert history is not None
             try:
                 seen, rewards[replica], *ends = self.copies[replica].step(chosen[replica])
-            except EnvironmentFailure as error:
+            except BaseException as error:  # Raised once the other replicas' steps are recorded.
                 failure, self.histories[replica] = error, None
                 break
             self.observations[replica], flags[:, replica] = seen, (*ends, True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Env, spaces
 
 from torchkrl.errors import InputError, check_count
 from torchkrl.spaces import Actions, Space
@@ -14,6 +14,20 @@ from torchkrl.spaces import Actions, Space
 MOST_OBSERVED, MOST_CHOICES = 64, 1000
 # Environments write "unbounded" as the largest float32, too.
 UNBOUNDED = 1e30
+
+
+def check_single(env: Any) -> None:
+    """Gymnasium's and Stable-Baselines3's vector environments both have `num_envs`."""
+    if hasattr(env, "num_envs") and not isinstance(env, Env):
+        raise InputError(
+            f"{type(env).__name__} is a vector environment. Pass the id of a single environment, "
+            "or the function that makes one. For several independent runs, add replicas=N."
+        )
+    if not (hasattr(env, "observation_space") and hasattr(env, "action_space")):
+        raise InputError(
+            f"A {type(env).__name__} is no Gymnasium environment: it needs an observation_space "
+            "and an action_space."
+        )
 
 
 def observation_space(space: spaces.Space, declared: Sequence[Any]) -> Space:

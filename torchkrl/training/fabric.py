@@ -8,6 +8,7 @@ from lightning.fabric import Fabric
 from lightning.fabric.loggers import TensorBoardLogger
 from lightning.fabric.plugins import TorchCheckpointIO
 from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.fabric.utilities import rank_zero_only
 
 from torchkrl.errors import InputError
 from torchkrl.training.checkpoint import write
@@ -28,6 +29,8 @@ def make_fabric(run: Run) -> Fabric:
     if run.settings.tensorboard and run.folder is not None:
         if find_spec("tensorboard") is None:
             raise InputError("report.tensorboard needs TensorBoard: pip install tensorboard")
+        # Loggers write at rank 0 alone, and Lightning takes the rank from SLURM_PROCID or RANK.
+        rank_zero_only.rank = 0  # type: ignore[attr-defined]
         # purge_step hides what a killed run logged after its last checkpoint.
         loggers.append(TensorBoardLogger(run.folder, "tensorboard", "", purge_step=run.updates + 1))
     return Fabric(

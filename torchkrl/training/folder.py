@@ -11,6 +11,7 @@ from torchkrl.errors import InputError, TorchKRLError
 
 LAST = "checkpoints/last.ckpt"
 BEST = "checkpoints/best.ckpt"
+PREVIOUS = "checkpoints/previous.ckpt"
 LOG = "transitions.csv"
 METRICS = "metrics.csv"
 SUMMARY = "summary.json"

@@ -27,7 +27,12 @@ def deferred_signals() -> Iterator[list[int]]:
     # Python lets only the main thread handle signals.
     in_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
-    previous = {number: signal.signal(number, note) for number in numbers}
+    # Slurm sends SIGTERM ahead of the signal on which submitit queues a preempted job again.
+    previous = {
+        number: signal.signal(number, note)
+        for number in numbers
+        if not getattr(signal.getsignal(number), "__module__", "").startswith("submitit.")
+    }
     try:
         yield received
     finally:

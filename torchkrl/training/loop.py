@@ -7,13 +7,15 @@ import time
 import torch
 from tqdm import tqdm
 
-from torchkrl.errors import EnvironmentFailure
-from torchkrl.training.fabric import make_fabric
+from torchkrl.envs.base import IN_ENVIRONMENT
+from torchkrl.errors import EnvironmentFailure, TorchKRLError
 from torchkrl.training.folder import BEST, LAST, METRICS, SUMMARY, write_atomically, writing
 from torchkrl.training.interrupts import Interrupted, deferred_signals
 from torchkrl.training.journal import write_logs
 from torchkrl.training.rollouts import Rollouts
 from torchkrl.training.run import Run
+
+logger = logging.getLogger(__name__)
 
 SHOWN = ("eval_return", "score", "features")
 
@@ -22,8 +24,13 @@ class Loop:
     """Trains a run to the end of its budget. The caller has claimed `run.folder`, if it is set."""
 
     def __init__(self, run: Run) -> None:
-        self.run, self.fabric = run, make_fabric(run)
-        self.saved_at = time.monotonic()
+        self.run, self.saved_at = run, time.monotonic()
+        self.updating = False  # While it is, the learner and the source disagree.
+        if run.folder is not None:
+            # Lightning takes seconds to import, and a run that writes nothing has no use for it.
+            from torchkrl.training.fabric import make_fabric
+
+            self.fabric = make_fabric(run)
 
     def fit(self) -> None:
         run = self.run
@@ -43,12 +50,12 @@ class Loop:
             finally:
                 self.bar.close()
                 run.source.close()
-                for logger in self.fabric.loggers:
-                    logger.finalize("finished")
+                for writer in self.fabric.loggers if run.folder else ():
+                    writer.finalize("finished")
             if signals:
                 raise Interrupted(signals[0], f"Stopped.{self._how_to_resume()}")
         for warning in run.findings["warnings"]:
-            logging.getLogger(__name__).warning("Warning: %s", warning)
+            logger.warning("Warning: %s", warning)
         if run.folder is not None:
             summary = json.dumps(run.summary, indent=2) + "\n"
             write_atomically(run.folder / SUMMARY, summary.encode())
@@ -75,13 +82,22 @@ class Loop:
                 if finished:
                     run.conclude()
                     break
-                if time.monotonic() - self.saved_at >= run.settings.checkpoint_seconds:
-                    self._save()
+                self._save_if_due()
                 self._update(signals)
-        except EnvironmentFailure as failure:
+        except TorchKRLError as error:
+            if self.updating or run.folder is None:
+                raise
             self._save(closing=True)
-            kept = " The transitions so far are saved. Mend it first." if run.folder else ""
-            raise EnvironmentFailure(f"{failure}{kept}{self._how_to_resume()}") from failure
+            mend = " Mend it first." if isinstance(error, EnvironmentFailure) else ""
+            error.args = (
+                f"{error} The transitions so far are saved.{mend}{self._how_to_resume()}",
+            )
+            raise
+        except BaseException as stop:
+            if IN_ENVIRONMENT in getattr(stop, "__notes__", ()) and run.folder is not None:
+                self._save(closing=True)
+                logger.warning("The transitions so far are saved.%s", self._how_to_resume())
+            raise
         self._save(closing=True)
 
     @torch.no_grad()
@@ -90,10 +106,14 @@ class Loop:
         best = run.source.try_policy(run.learner, run.updates, lambda: bool(signals))
         if best and run.settings.keep_best:
             self._save(BEST)
-        transitions = None if signals else run.source.gather(run.learner, lambda: bool(signals))
-        if transitions is not None:
-            run.learner.update(transitions)
-            run.updates += 1
+        if not signals:
+            run.source.collect(run.learner, lambda: bool(signals))
+        if not signals:
+            run.train_seconds += time.perf_counter() - started
+            self._save_if_due()  # Slow steps on a rig then outlive an update that fails.
+            self.updating, started = True, time.perf_counter()
+            run.learner.update(run.source.gather(run.learner))
+            self.updating, run.updates = False, run.updates + 1
         run.train_seconds += time.perf_counter() - started
         self.bar.update(self._used() - self.bar.n)
 
@@ -107,11 +127,15 @@ class Loop:
         means = {name: column.nanmean() for name, column in run.metrics.last().items()}
         known = {name: float(mean) for name, mean in means.items() if not mean.isnan()}
         del known["replica"]
-        self.fabric.log_dict(known, step=run.updates)
         self.bar.set_postfix({name: f"{known[name]:.4g}" for name in SHOWN if name in known})
         if run.folder is not None:
+            self.fabric.log_dict(known, step=run.updates)
             with writing(run.folder / METRICS), (run.folder / METRICS).open("ab") as file:
                 file.write(run.metrics.csv(-1).encode())
+
+    def _save_if_due(self) -> None:
+        if time.monotonic() - self.saved_at >= self.run.settings.checkpoint_seconds:
+            self._save()
 
     def _save(self, name: str = LAST, closing: bool = False) -> None:
         run = self.run

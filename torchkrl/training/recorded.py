@@ -1,6 +1,6 @@
 """Feeding a learner from a log."""
 
-from collections.abc import Callable
+import hashlib
 from typing import Any
 
 import torch
@@ -41,6 +41,10 @@ def thinned(data: Transitions) -> Transitions:
     return kept._replace(truncated=torch.ones_like(kept.truncated))
 
 
+def digest(data: Transitions) -> str:
+    return hashlib.sha256(b"".join(column.numpy().tobytes() for column in data)).hexdigest()
+
+
 def for_replicas(data: Transitions, learner: Learner) -> Transitions:
     kept = thinned(data).map(lambda column: column.to(learner.device))
     return kept.map(lambda column: column.expand(learner.replicas, *column.shape))
@@ -74,6 +78,23 @@ class Recorded(Source):
         if settings.transitions is None:
             raise InputError("A log's budget is train.transitions. Leave out train.episodes.")
         self.keep(exhausted=self.episodes.any())
+        self.digest: str | None = None  # Of the log that was learned from.
+
+    def get_extra_state(self) -> str | None:
+        return self.digest
+
+    def set_extra_state(self, state: str | None) -> None:
+        self.digest = state
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        state.setdefault(f"{prefix}_extra_state", None)  # Format 1 may have no digest.
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def log_has_changed(self) -> bool:
+        data = self.env.recorded[0]
+        if self.digest is None:
+            return bool(self.exhausted) and len(data.states) != int(self.transitions[0])
+        return digest(data) != self.digest
 
     def finished(self) -> bool:
         return bool(self.exhausted) or super().finished()
@@ -81,8 +102,9 @@ class Recorded(Source):
     def _budgeted(self) -> Transitions:
         return self.env.recorded[0].map(lambda column: column[: self.settings.transitions])
 
-    def gather(self, learner: Learner, interrupted: Callable[[], bool]) -> Transitions:
+    def gather(self, learner: Learner) -> Transitions:
         data, used = self._budgeted(), int(self.transitions[0])
+        self.digest = digest(self.env.recorded[0])
         self.transitions.fill_(len(data.states))
         self.episodes.fill_(int((~data.continues).sum()))
         self.exhausted.fill_(len(data.states) == len(self.env.recorded[0].states))

@@ -11,10 +11,13 @@ from torch import Tensor
 from torchkrl.envs import Environment, Instances, Transitions
 from torchkrl.envs.base import Flags
 from torchkrl.errors import InputError
-from torchkrl.learners import Learner
+from torchkrl.learners import KernelQ, Learner
+from torchkrl.learners.lookahead import LookaheadLearner
 from torchkrl.training.recorded import for_replicas, starting_log
 from torchkrl.training.settings import Settings
 from torchkrl.training.sources import Source
+
+NO_AUTOGRAD = (LookaheadLearner, KernelQ)
 
 
 class Rollouts(Source):
@@ -33,6 +36,10 @@ class Rollouts(Source):
             ages=self.episodes.clone(),
             returns=self.return_sums.clone(),
         )
+        self.most, self.learner_name = learner.most_transitions, learner.name
+        # Inference mode has a third less overhead on each small operation. A tensor cached under
+        # it can never enter autograd, so it is for the learners that are known to use none.
+        self._mode = torch.inference_mode if isinstance(learner, NO_AUTOGRAD) else torch.no_grad
         self.clock, self.primed = 0, False
         self._primer: Transitions | None = None
         self.pending: list[Transitions] = []
@@ -42,6 +49,27 @@ class Rollouts(Source):
 
     def finished(self) -> bool:
         return not self.pending and super().finished()
+
+    def within_budget(self) -> Flags:
+        return super().within_budget() & (self.transitions < self.most)
+
+    def check_pace(self) -> None:
+        _, limit, unit = self.spent()
+        lengths = (self.transitions - self.ages * self.running) / self.episodes.clamp(min=1)
+        if unit == "episode" and (length := float(lengths.max())) * limit > self.most:
+            raise InputError(
+                f"{self.learner_name} keeps every transition, up to {self.most:,}, and {limit} "
+                f"episodes of {length:.0f} steps are {length * limit:,.0f}. Lower train.episodes "
+                f"to {self.most // length:.0f}, or give the budget as train.transitions."
+            )
+
+    def warnings(self) -> list[str]:
+        if not (super().within_budget() & (self.transitions >= self.most)).any():
+            return []
+        return [
+            f"Training stopped short of train.episodes, at the limit of {self.most:,} "
+            f"transitions that {self.learner_name} keeps."
+        ]
 
     def prepare(self, learner: Learner) -> None:
         if self.settings.start_log is not None and not self.primed:
@@ -78,20 +106,29 @@ class Rollouts(Source):
         self.return_sums.addcmul_(self.returns, ended)
         self.running.masked_fill_(ended, False)
 
-    def gather(self, learner: Learner, interrupted: Callable[[], bool]) -> Transitions | None:
+    def collect(self, learner: Learner, interrupted: Callable[[], bool]) -> None:
         if self._primer is not None:
-            primer, self._primer, self.primed = self._primer, None, True
-            return primer
+            return
         instances, wanted = self.opened(), learner.steps_per_update
         while len(self.pending) < wanted and (active := self.within_budget()).any():
             if interrupted():
-                return None
+                return
             self.step(instances, learner.act, active)
+
+    def gather(self, learner: Learner) -> Transitions:
+        if self._primer is not None:
+            primer, self._primer, self.primed = self._primer, None, True
+            return primer
         gathered, self.pending = Transitions.join(self.pending), []
         return gathered
 
-    @torch.inference_mode()  # A third less overhead on each small operation.
     def step(
+        self, instances: Instances, act: Callable[[Tensor, int], Tensor], active: Flags
+    ) -> None:
+        with self._mode():
+            self._step(instances, act, active)
+
+    def _step(
         self, instances: Instances, act: Callable[[Tensor, int], Tensor], active: Flags
     ) -> None:
         starting = active & ~self.running
@@ -117,6 +154,9 @@ class Rollouts(Source):
         self.observations = step.observations
         if step.failure is not None:
             raise step.failure
+        # A black box shows its time limit only when a first episode reaches it.
+        if self.task.model is None and (truncated & ~step.terminated & (self.episodes == 1)).any():
+            self.check_pace()
 
     def get_extra_state(self) -> dict[str, Any]:
         self.journal = [Transitions.join(self.journal)] if self.journal else []

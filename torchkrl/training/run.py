@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from torchkrl.components import plain, rebuild
 from torchkrl.envs import Environment, Task
-from torchkrl.envs.adapt import adapted, check_same_sizes
+from torchkrl.envs.adapt import adapted
 from torchkrl.envs.base import Act, Measures
 from torchkrl.errors import InputError
 from torchkrl.learners import Learner
@@ -46,6 +46,7 @@ class Run:
         # Episodes and summed returns at the last scheduled report.
         self.reported = torch.stack([self.source.episodes.double(), self.source.return_sums])
         self.findings: dict[str, Any] = {"warnings": []}
+        self.not_evaluated: list[str] = []  # The warning, if evaluation has to be skipped.
         self.folder: Path | None = None
 
     def policy(self, replica: int = 0) -> Policy:
@@ -63,6 +64,18 @@ class Run:
             act = adapted(act, self.learner.task, env.task())
         return (env or self.env).evaluate(act, replicas, episodes, self.device)
 
+    def prepare(self) -> None:
+        """Read and check what training needs beyond the settings."""
+        if self.settings.replicas > 1 and (reason := self.env.why_no_copies()):
+            raise InputError(f"Each replica needs its own environment. {reason}")
+        self.source.prepare(self.learner)
+        if self.settings.eval_episodes and (reason := self.env.why_no_copies()):
+            self.not_evaluated = [f"Evaluation was skipped. {reason}"]
+
+    @property
+    def eval_episodes(self) -> int:
+        return 0 if self.not_evaluated else self.settings.eval_episodes
+
     def report_is_due(self) -> bool:
         """Every `eval.every` updates, and before that at powers of two, where curves are steep."""
         every, updates = self.settings.eval_every, self.updates
@@ -70,7 +83,7 @@ class Run:
 
     def report(self) -> None:
         """Evaluate, and add the result to the metrics."""
-        source, episodes = self.source, self.env.episodes_on_curve(self.settings.eval_episodes)
+        source, episodes = self.source, self.env.episodes_on_curve(self.eval_episodes)
         totals = torch.stack([source.episodes.double(), source.return_sums])
         finished, returns = totals - self.reported
         self.metrics.add(
@@ -99,8 +112,9 @@ class Run:
     def conclude(self) -> None:
         """Examine the finished learner, for the summary."""
         self.findings = self.learner.findings(lambda: self.source.held_out(self.device))
-        self.findings["warnings"] = self.learner.warnings(self.findings) + self.source.warnings()
-        if self.env.episodes_on_curve(episodes := self.settings.eval_episodes) < episodes:
+        said = self.learner.warnings(self.findings) + self.source.warnings()
+        self.findings["warnings"] = said + self.not_evaluated
+        if self.env.episodes_on_curve(episodes := self.eval_episodes) < episodes:
             self.findings |= {name: x.tolist() for name, x in self.evaluate(episodes).items()}
 
     @property
@@ -138,11 +152,8 @@ class Run:
         return tree_map_only(torch.Tensor, torch.Tensor.cpu, state)
 
     @classmethod
-    def open(cls, run: str | Path, env: Environment | None = None, **changes: Any) -> "Run":
-        """The run that a folder or checkpoint holds, with `changes` to its settings.
-
-        `env` stands in for the stored environment, and must have the same spaces.
-        """
+    def open(cls, run: str | Path, **changes: Any) -> "Run":
+        """The run that a folder or checkpoint holds, with `changes` to its settings."""
         for name in changes:
             if name not in CHANGEABLE:
                 raise InputError(
@@ -153,22 +164,23 @@ class Run:
             changes.setdefault("transitions", None)
         state = checkpoint.read(run)
         try:
-            return cls._from_state(state, env, changes)
+            return cls._from_state(state, changes)
         except (KeyError, TypeError, RuntimeError) as error:
             raise InputError(
                 f"The checkpoint in {run} does not fit this code ({error!r}). If it uses your own "
                 "learner, kernel or environment, go back to the version that wrote it."
             ) from error
 
+    def on(self, env: Environment) -> "Run":
+        """The same run, with `env` in place of its environment."""
+        return self._from_state(self.state(), {}, env)
+
     @classmethod
     def _from_state(
-        cls, state: dict[str, Any], env: Environment | None, changes: dict[str, Any]
+        cls, state: dict[str, Any], changes: dict[str, Any], env: Environment | None = None
     ) -> "Run":
-        stored: Environment = rebuild(state["env"])
-        task = stored.task_from(Space(**state["observations"]), Actions(**state["actions"]))
-        if env is not None:
-            check_same_sizes(task, env.task())
-        env = env or stored
+        env = env or rebuild(state["env"])
+        task = env.task_from(Space(**state["observations"]), Actions(**state["actions"]))
         run = cls(rebuild(state["learner"]), env, Settings(**state["settings"] | changes), task)
         run.metrics = Metrics.from_state(state.pop("metrics"))
         state = tree_map_only(torch.Tensor, lambda tensor: tensor.to(run.device), state)

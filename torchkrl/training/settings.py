@@ -42,6 +42,8 @@ class Settings:
     def __post_init__(self) -> None:
         check_count("seed", self.seed, least=0, most=2**63 - 1)
         check_count("replicas", self.replicas, most=MAX_REPLICAS)
+        if self.device == "mps":
+            raise InputError("torchkrl computes in float64, which MPS lacks. Use device=cpu.")
         check_choice("device", self.device, ["auto", "cpu", "cuda"])
         for name in ("episodes", "transitions", "max_episode_steps"):
             if getattr(self, name) is not None:
@@ -60,13 +62,12 @@ class Settings:
         return self.keep_best or self.target_return is not None
 
     def torch_device(self) -> torch.device:
-        if self.device == "cpu":
+        """`auto` is the CPU: the CUDA path has not run on a GPU, so it has to be asked for."""
+        if self.device != "cuda":
             return torch.device("cpu")
-        if torch.cuda.is_available():
-            return torch.device("cuda", 0)
-        if self.device == "cuda":
+        if not torch.cuda.is_available():
             raise InputError("device=cuda, but torch finds no CUDA GPU here. Use device=cpu.")
-        return torch.device("cpu")
+        return torch.device("cuda", 0)
 
 
 KEYS = {setting.name: setting.metadata["key"] for setting in fields(Settings)}

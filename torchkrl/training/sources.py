@@ -42,9 +42,12 @@ class Source(Growing, ABC):
     def finished(self) -> bool:
         return not self.within_budget().any()
 
+    def collect(self, learner: Learner, interrupted: Callable[[], bool]) -> None:
+        """Take the steps that `gather` will hand over. Until then, they are part of the state."""
+
     @abstractmethod
-    def gather(self, learner: Learner, interrupted: Callable[[], bool]) -> Transitions | None:
-        """The data for one update, or None if `interrupted` first."""
+    def gather(self, learner: Learner) -> Transitions:
+        """The data for one update."""
 
     def try_policy(self, learner: Learner, updates: int, interrupted: Callable[[], bool]) -> bool:
         """Run a trial if one is due, and say whether the policy is the best so far."""
@@ -57,6 +60,9 @@ class Source(Growing, ABC):
     def prepare(self, learner: Learner) -> None:
         """Read and check any further input, before training starts."""
 
+    def check_pace(self) -> None:
+        """Refuse a budget of episodes that is bound to pass the learner's limit."""
+
     def warnings(self) -> list[str]:
         return []
 
@@ -67,7 +73,7 @@ class Source(Growing, ABC):
 class Samples(Source):
     """Single steps of a simulator from uniform states. An episode counts as a horizon of them."""
 
-    def gather(self, learner: Learner, interrupted: Callable[[], bool]) -> Transitions:
+    def gather(self, learner: Learner) -> Transitions:
         model = self.task.model
         assert model is not None
         _, limit, unit = self.spent()

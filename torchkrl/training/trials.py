@@ -76,8 +76,9 @@ class RolloutsWithTrials(Rollouts):
 
     def warnings(self) -> list[str]:
         if self.scores.isfinite().all():
-            return []
+            return super().warnings()
         return [
+            *super().warnings(),
             "The budget ran out before a whole trial, so no policy was judged. "
-            "Lower trial.every or trial.episodes, or raise the budget."
+            "Lower trial.every or trial.episodes, or raise the budget.",
         ]

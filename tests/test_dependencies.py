@@ -1,0 +1,103 @@
+"""Habits of torch, Lightning and make that training has to allow for."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from cases import SMALL_GP
+from rigs import Slider
+
+import torchkrl
+from torchkrl import GPOnline, InputError, KernelQ
+
+ONLINE = GPOnline(**SMALL_GP, update_steps=10, gamma=0.9)
+
+
+def train(learner, env, **settings):
+    quiet = {"progress": False, "figures": False, "eval_episodes": 0, "transitions": 20}
+    return torchkrl.train(learner, env, **quiet | settings)
+
+
+def test_auto_is_the_cpu_even_beside_a_gpu(monkeypatch, tmp_path, cli):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: True)
+        assert train(KernelQ(), Slider()).device == torch.device("cpu")
+    train(KernelQ(), "rigs:Slider-v0", out=tmp_path / "run")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert torchkrl.evaluate("run", 2, device="cpu") == torchkrl.evaluate("run", 2)
+    for words in (["--device", "cuda"], ["device=cuda", "env.id=rigs:Slider-v0"]):
+        assert "no CUDA GPU" in cli("evaluate", "run", *words)[1]
+    with pytest.raises(InputError, match="float64"):
+        train(KernelQ(), Slider(), device="mps")
+
+
+class Lagrangian(Slider):
+    def step(self, action):
+        x = torch.tensor(self.x, requires_grad=True)
+        (force,) = torch.autograd.grad(-x.square().sum(), x)
+        self.x += 0.1 * force.numpy()
+        return super().step(action)
+
+
+@pytest.mark.parametrize("learner", [ONLINE, KernelQ()], ids=lambda learner: learner.name)
+def test_autograd_works_in_the_environment_whatever_the_callers_mode(learner):
+    with torch.inference_mode():
+        inside = train(learner, Lagrangian(), eval_episodes=1).summary
+    outside = train(learner, Lagrangian(), eval_episodes=1).summary
+    assert inside["eval_return"] == outside["eval_return"] != [None]
+
+
+def test_a_gp_learner_does_not_act_in_inference_mode(monkeypatch):
+    modes, act = set(), GPOnline.act
+
+    def watched(*arguments):
+        modes.add(torch.is_inference_mode_enabled())
+        return act(*arguments)
+
+    monkeypatch.setattr(GPOnline, "act", watched)
+    train(ONLINE, Slider())
+    assert modes == {False}
+
+
+def test_tensorboard_is_written_at_any_slurm_rank(tmp_path, monkeypatch):
+    from lightning.fabric.utilities import rank_zero_only
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    monkeypatch.setattr(rank_zero_only, "rank", 3)  # As importing it under SLURM_PROCID=3 does.
+    train(KernelQ(), Slider(), tensorboard=True, out=tmp_path)
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [event.value for event in events.Scalars("transitions")] == [20]
+
+
+def test_a_run_with_no_folder_does_not_import_lightning(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchkrl.training.fabric", None)
+    monkeypatch.delitem(sys.modules, "torchkrl.training.loop", raising=False)
+    assert train(KernelQ(), Slider()).summary["transitions"] == [20]
+
+
+def test_an_old_torch_is_named_when_a_checkpoint_is_read(tmp_path, monkeypatch, caplog):
+    train(KernelQ(), Slider(), out=tmp_path)
+    for version, warned in (("2.10.0", False), ("2.9.1+cpu", True)):
+        monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
+        torchkrl.load(tmp_path)
+        assert ("torch 2.10" in caplog.text) == warned
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="no make")
+def test_make_builds_a_half_built_venv_again(tmp_path):
+    def script(path, text):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"#!/bin/sh\n{text}\n")
+        path.chmod(0o755)
+
+    shutil.copy(Path(torchkrl.__file__).parents[1] / "Makefile", tmp_path)
+    for name in ("pyproject.toml", "constraints.txt"):
+        (tmp_path / name).touch()
+    script(tmp_path / ".venv/bin/python", "echo No module named pip; exit 1")
+    script(tmp_path / "whole", "exit 0")
+    script(tmp_path / "base", "cp whole .venv/bin/python")
+    subprocess.run(["make", "PYTHON=./base", ".venv/.ready"], cwd=tmp_path, check=True)
+    assert (tmp_path / ".venv/.ready").exists()

@@ -1,6 +1,7 @@
 """The one-way order of imports, and the public names."""
 
 import ast
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,27 @@ def test_imports_run_one_way():
         for wrong in violations(path.relative_to(PACKAGE).as_posix(), path.read_text("utf-8"))
     }
     assert not found
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports for annotations, and those inside functions, count too."""
+    trees = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): ast.parse(
+            path.read_bytes()
+        )
+        for path in PACKAGE.rglob("*.py")
+    }
+    imports = {
+        module: {
+            name
+            for node in ast.walk(tree)
+            if isinstance(node, ast.ImportFrom)
+            for name in (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+        }
+        for module, tree in trees.items()
+    }
+    order = list(TopologicalSorter(imports).static_order())  # A circle raises CycleError.
+    assert order.index("torchkrl.envs.base") < order.index("torchkrl.envs.simulator")
 
 
 @pytest.mark.parametrize(

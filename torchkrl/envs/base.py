@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -15,9 +15,6 @@ from torchkrl.envs.transitions import Transitions
 from torchkrl.spaces import Actions, Space
 from torchkrl.streams import Streams
 
-if TYPE_CHECKING:
-    from torchkrl.envs.simulator import Simulator
-
 Act = Callable[[Float[Tensor, "replica point dim"]], Float[Tensor, "replica point action"]]
 Measures = dict[str, Float[Tensor, "replica"]]
 Flags = Bool[Tensor, "replica"]
@@ -28,11 +25,11 @@ IN_ENVIRONMENT = "This was raised inside the environment."
 
 @dataclass(frozen=True)
 class Task:
-    """All that a learner is told. A black box has no `model`, and no known `reward`."""
+    """All that a learner is told. A black box has no `model` (a `Simulator`) and no `reward`."""
 
     observations: Space
     actions: Actions
-    model: "Simulator | None" = None
+    model: Any = None
     reward: StateReward | None = None
     logged: bool = False
     reward_function: Callable[..., Any] | None = None

@@ -1,42 +1,13 @@
 # docs/configuration.md describes every key.
+# /dataclass/NAME holds the defaults of a dataclass, here those of the run's settings.
 defaults:
+  - /dataclass/run
   - _self_
   - env: pendulum
   - kernel: gauss
   - learner: kernel_td
   - experiment: null
   - override hydra/job_logging: none
-
-seed: 0
-replicas: 1
-device: auto
-
-# With neither budget given, the learner's own applies.
-train:
-  episodes: null
-  transitions: null
-  max_episode_steps: null
-  target_return: null
-  start_log: null
-
-# Greedy episodes that judge train.target_return and checkpoint.keep_best, out of the budget.
-trial:
-  every: 10
-  episodes: 2
-
-eval:
-  episodes: 100
-  every: 25
-
-checkpoint:
-  seconds: 2.0
-  keep_best: false
-
-report:
-  progress: true
-  figures: true
-  tensorboard: false
-  log: false
 
 hydra:
   # torchkrl writes .hydra/ itself, once it knows that the folder holds no other run.

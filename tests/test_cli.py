@@ -1,15 +1,19 @@
-import dataclasses
+import copy
 import json
+import re
+import sys
+import types
 
 import pytest
 import torch
+from hydra.core.config_store import ConfigStore
 from matplotlib.image import imread
 from omegaconf import OmegaConf
 
 import torchkrl
-from torchkrl.cli.configs import CONF, options
-from torchkrl.components import plain
-from torchkrl.training.settings import KEYS, Settings
+from torchkrl.cli.build import component
+from torchkrl.cli.configs import options
+from torchkrl.training.settings import Settings
 
 QUICK = ["train.episodes=2", "eval.episodes=2", "report.figures=false"]
 SLOW_IMPORTS = "print(sorted({'lightning', 'gpytorch', 'numba'} & set(sys.modules)))"
@@ -105,18 +109,62 @@ def test_help_mistakes_and_load_need_no_slow_import(python, cli):
     assert all(name in done.stdout for name in [*options("learner"), *options("env"), "resume"])
 
 
-def test_configs_and_python_have_the_same_defaults(cli):
-    config = OmegaConf.load(CONF / "config.yaml")
-    assert {name: OmegaConf.select(config, key) for name, key in KEYS.items()} == vars(Settings())
-    for group in ("learner", "env"):
-        for name in options(group):
-            node = dict(
-                OmegaConf.create(cli("--cfg", "job", f"{group}={name}")[1])[group].items_ex(False)
-            )
-            kind = getattr(torchkrl, node.pop("_target_").removeprefix("torchkrl."))
-            defaults = {
-                field.name: "???" if field.default is dataclasses.MISSING else field.default
-                for field in dataclasses.fields(kind)
-                if field.default_factory is dataclasses.MISSING and not field.metadata
-            }
-            assert (kind.name, node) == (name, plain(defaults, name))
+def shown(cli, *arguments):
+    status, output = cli("--cfg", "job", *arguments)
+    assert status == 0, output
+    return OmegaConf.to_container(OmegaConf.create(output))
+
+
+@pytest.mark.parametrize("name", options("learner"))
+def test_a_config_builds_the_learner_that_python_does(name, cli):
+    config = shown(cli, f"learner={name}")
+    if "kernel" in config:
+        config["learner"]["kernel"] = component("kernel", config["kernel"])
+    built = component("learner", config["learner"])
+    assert (built.name, built.spec()) == (name, type(built)().spec())
+
+
+def test_a_default_stands_in_its_dataclass_alone(cli, monkeypatch):
+    monkeypatch.setattr(torchkrl.KernelTD.__dataclass_fields__["gamma"], "default", 0.123)
+    monkeypatch.setattr(torchkrl.Pendulum.__dataclass_fields__["distractors"], "default", 4)
+    monkeypatch.setattr(Settings, "eval_every", 77)
+    config = shown(cli)
+    assert (config["learner"]["gamma"], config["env"]["distractors"]) == (0.123, 4)
+    assert config["eval"]["every"] == 77
+    assert shown(cli, "env=log")["env"]["path"] == "???"
+
+
+NEW_LEARNER = """
+from dataclasses import dataclass
+from torchkrl.learners.gp_online import GPOnline
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Bold(GPOnline):
+    "Explores more."
+    name = "bold"
+    nerve: float = 2.0
+"""
+
+
+def test_a_new_learner_needs_only_its_dataclass(cli, tmp_path, monkeypatch):
+    (tmp_path / "learners").mkdir()
+    (tmp_path / "learners/bold.py").write_text(NEW_LEARNER)
+    monkeypatch.setattr("torchkrl.cli.configs._PACKAGE", tmp_path)
+    monkeypatch.setattr("torchkrl.components._CLASSES", dict(torchkrl.components._CLASSES))
+    monkeypatch.setattr(ConfigStore.instance(), "repo", copy.deepcopy(ConfigStore.instance().repo))
+    module = types.ModuleType("torchkrl.learners.bold")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    monkeypatch.setattr(torchkrl.learners, "bold", module, raising=False)
+    exec(NEW_LEARNER, vars(module))
+    assert re.search("bold +Explores more", cli("--help")[1])
+    config = shown(cli, "learner=bold", "learner.nerve=3")
+    assert "kernel" not in config
+    assert component("learner", config["learner"]).spec() == module.Bold(nerve=3).spec()
+
+
+def test_a_users_config_can_build_on_a_built_in_one(cli, tmp_path):
+    (tmp_path / "conf/learner").mkdir(parents=True)
+    (tmp_path / "conf/learner/mine.yaml").write_text("defaults: [grid_td, _self_]\ngamma: 0.5\n")
+    config = shown(cli, "learner=mine", "learner.step_size=0.1", "--config-dir", "conf")
+    expected = torchkrl.GridTD(gamma=0.5, step_size=0.1)
+    assert component("learner", config["learner"]).spec() == expected.spec()

@@ -7,11 +7,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from omegaconf import OmegaConf
 
 import torchkrl
-from torchkrl.cli.configs import CONF
+from torchkrl.cli.defaults import GROUPS, node
 from torchkrl.cli.verbs import descriptions
+from torchkrl.components import built_in
 from torchkrl.training.settings import KEYS
 
 ROOT = Path(__file__).parents[1]
@@ -64,11 +64,10 @@ def test_links_hold(page):
 
 def test_every_key_and_public_name_is_documented():
     keys = set(KEYS.values())
-    for group in ("learner", "kernel", "env"):
-        for config in map(OmegaConf.load, (CONF / group).iterdir()):
-            keys |= {f"{group}.{key}" for key in config.get(group, config)}
+    for group, base in GROUPS.items():
+        keys |= {f"{group}.{key}" for kind in built_in(base) for key in node(kind)}
     tables = TEXTS[ROOT / "docs/configuration.md"] + TEXTS[ROOT / "docs/logs.md"]
     missing = [key for key in keys if f"`{key}`" not in tables]
-    assert [key for key in missing if not key.endswith(("_target_", "defaults"))] == []
+    assert [key for key in missing if not key.endswith("_target_")] == []
     named = set(re.findall(r"`(\w+)", TEXTS[ROOT / "docs/python.md"]))
     assert named >= set(torchkrl.__all__)

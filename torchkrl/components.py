@@ -40,6 +40,17 @@ class Component:
         return {"component": self.name, "module": type(self).__module__, "settings": settings}
 
 
+def built_in(base: type[Component]) -> list[type[Component]]:
+    """torchkrl's own components of a kind: the classes that set a `name`."""
+    return [
+        kind
+        for kind in _CLASSES.values()
+        if issubclass(kind, base)
+        and kind.__module__.startswith("torchkrl.")
+        and kind.name != kind.__name__
+    ]
+
+
 def plain(value: Any, label: str) -> Any:
     """`value` in built-in types alone."""
     if isinstance(value, Component):

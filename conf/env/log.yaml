@@ -1,24 +1,3 @@
 # CSV logs: give env.path, env.state, env.action and a reward.
-_target_: torchkrl.Log
-path: ???
-state: ???
-action: ???
-angles: []
-reward: null
-episode: null
-terminal: null
-time: null
-dt: null
-goal: null
-tolerance: null
-goal_shape: gaussian
-action_low: null
-action_high: null
-continuous: false
-holdout: null
-header: true
-missing: null
-separator: null
-decimal: auto
-time_format: null
-encoding: utf-8-sig
+defaults:
+  - /dataclass/log

@@ -1,4 +1,3 @@
 # Park a weak car on a steep hill.
-_target_: torchkrl.ParkOnHill
-equation: moore
-noise: 0.0
+defaults:
+  - /dataclass/park_on_hill

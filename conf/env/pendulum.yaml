@@ -1,3 +1,3 @@
 # Swing up a pendulum with three torques.
-_target_: torchkrl.Pendulum
-distractors: 0
+defaults:
+  - /dataclass/pendulum

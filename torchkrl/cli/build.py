@@ -7,11 +7,10 @@ from hydra.utils import get_class
 from omegaconf import DictConfig, OmegaConf
 
 from torchkrl.api import prepare
+from torchkrl.cli.defaults import GROUPS
 from torchkrl.errors import InputError, check_choice
 from torchkrl.training.run import Run
 from torchkrl.training.settings import KEYS
-
-GROUPS = ("learner", "kernel", "env")
 
 
 def build_run(config: DictConfig) -> Run:

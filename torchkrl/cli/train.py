@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -14,9 +15,13 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from torchkrl.api import resume, start
+from torchkrl.cli.build import build_run, component
 from torchkrl.cli.configs import CONF
+from torchkrl.cli.defaults import store_defaults
 from torchkrl.cli.display import describe_run
 from torchkrl.errors import InputError, TorchKRLError, suggestion
+from torchkrl.training.folder import LAST, SUMMARY, write_atomically
 
 
 class Refusal(BaseException):
@@ -53,8 +58,6 @@ def _note_failure(error: Exception) -> None:
 
 def _share_the_machine(config: DictConfig) -> None:
     """A job that runs beside others takes its share of the threads, and shows no bar."""
-    import torch
-
     own = HydraConfig.get()
     if own.mode == RunMode.MULTIRUN and own.runtime.choices["hydra/launcher"] != "basic":
         config.report.progress = False
@@ -64,9 +67,6 @@ def _share_the_machine(config: DictConfig) -> None:
 
 
 def _train(config: DictConfig) -> None:
-    from torchkrl.api import resume, start
-    from torchkrl.cli.build import build_run
-
     folder = Path(HydraConfig.get().runtime.output_dir)
     try:
         _refuse_shadowed_configs()
@@ -86,8 +86,6 @@ def _train(config: DictConfig) -> None:
 
 def _is_requeued(config: DictConfig, folder: Path) -> bool:
     """submitit starts a preempted or timed-out job again, with the same config and folder."""
-    from torchkrl.training.folder import LAST, SUMMARY
-
     own, record = HydraConfig.get(), folder / ".hydra"
     if own.mode != RunMode.MULTIRUN or "submitit_folder" not in own.launcher:
         return False
@@ -99,8 +97,6 @@ def _is_requeued(config: DictConfig, folder: Path) -> bool:
 
 
 def _record(config: DictConfig, folder: Path) -> None:
-    from torchkrl.training.folder import write_atomically
-
     own: Any = HydraConfig.get()
     files = {"config": config, "hydra": {"hydra": own}, "overrides": own.overrides.task}
     for name, content in files.items():
@@ -122,6 +118,7 @@ def train_with_hydra(arguments: list[str]) -> None:
     # Without this, Hydra prints errors in its own way and exits.
     os.environ["HYDRA_FULL_ERROR"] = "1"
     sys.argv[1:] = arguments
+    store_defaults()
     try:
         hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")(job)()
     except Refusal as refusal:
@@ -131,13 +128,12 @@ def train_with_hydra(arguments: list[str]) -> None:
 
 
 def compose(overrides: list[str]) -> DictConfig:
+    store_defaults()
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         return hydra.compose("config", overrides)
 
 
 def compose_environment(overrides: list[str]) -> Any:
-    from torchkrl.cli.build import component
-
     keys = list(parse_overrides(overrides))
     if others := [key for key in keys if key.partition(".")[0] != "env"]:
         raise InputError(f"Only env=NAME and env.KEY=VALUE can be given here, not {others[0]}.")

@@ -59,7 +59,7 @@ def hurry(monkeypatch):
             "envs.hill.SUBSTEPS": 2,
             "gp.fitting.ROUNDS": 2,
             "gp.fitting.WARM_ROUNDS": 1,
-            "gp.findings.STEPS": 2,
+            "gp.prospects.STEPS": 2,
             "gp.planning.MOST_PER_AXIS": 7,
             "plots.maps.PIXELS": 5,
         }.items():

@@ -90,3 +90,33 @@ def test_endings_are_learned_with_their_rewards():
         goes_on, earned = ending(probes, 0 * probes + 1e-6)
         assert (goes_on < 0.5).tolist() == [i == where for i in range(3)]
         assert earned[where].item() == pytest.approx(reward)
+
+
+def test_rare_endings_survive_among_many_safe_states():
+    states, _ = wave(20_000)
+    holes = torch.tensor([[0.0, 0.0], [1.0, -1.0], [-1.0, 0.5]], dtype=torch.float64)
+    ended = torch.cdist(states, holes).amin(1) < 0.03
+    (pits,) = learn_endings(states, ended, -ended.double(), Space("xy", [-9, -9], [9, 9]))
+    assert pits.ended.sum() == ended.sum() > 5
+
+
+def test_noise_in_the_readings_is_told_from_noise_in_the_plant():
+    rng = np.random.default_rng(0)
+    push, kicks, errors = rng.normal(size=(3, 601))
+    path = (0.05 * push + 0.02 * kicks).cumsum() + 0.2 * errors
+    inputs, changes = torch.tensor(np.c_[path[:-1], push[1:]]), torch.tensor(np.diff(path)[:, None])
+    gp = fit_gp(inputs, changes, ONES, most_rows=100, continues=torch.ones(600, dtype=torch.bool))
+    assert gp.noise.sqrt().item() == pytest.approx(0.2 * 2**0.5, rel=0.15)
+    assert gp.process_noise.sqrt().item() < 0.06
+    gain = (gp.mean(inputs + torch.tensor([0, 1])) - gp.mean(inputs)).mean()
+    assert gain.item() == pytest.approx(0.05, rel=0.15)
+
+
+def test_the_smoothed_mean_agrees_with_monte_carlo():
+    (x, y), (queries, _) = wave(80), wave(6, seed=1)
+    gp = fit_gp(x, y + x[:, :1] ** 2, ONES, degree=2)
+    normal = torch.randn(20_000, 6, generator=torch.Generator().manual_seed(0), dtype=x.dtype)
+    draws = queries + normal[..., None] * torch.tensor([0.4, 0])
+    sampled = gp.mean(draws.flatten(0, 1)).view(-1, 6).mean(0)
+    exact = gp.smoothed(torch.tensor([0.16], dtype=x.dtype)).mean(queries)[:, 0]
+    torch.testing.assert_close(exact, sampled, atol=0.03, rtol=0)

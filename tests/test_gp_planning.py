@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from returns_of_a_model import model_returns
+from rigs import Slider
 
 import torchkrl
 from torchkrl import GPOnline, GPPolicyIteration, Gym, InputError, ParkOnHill, Space
@@ -147,3 +148,12 @@ def test_what_would_not_fit_in_memory_is_refused(settings, env, transitions, mes
 def test_gp_online_swings_up_from_150_transitions():
     run = train(GPOnline(), Gym("Pendulum-v1"), transitions=150, eval_episodes=0, seed=1)
     assert run.evaluate(10)["eval_return"] > -160
+
+
+def test_a_learned_reward_is_smoothed_like_a_known_one():
+    """Averaging -x^2 over a variance lowers it by that variance."""
+    learner = GPPolicyIteration(support_points=9, planning_actions=3, acting_actions=3)
+    (agent,) = train(learner, Slider, eval_episodes=0).learner.agents
+    point = torch.zeros(1, 1, dtype=torch.float64)
+    variance = (0.3 * agent.interpolator.support.spacing) ** 2
+    torch.testing.assert_close(agent.outlook(point, point).reward, -variance, rtol=0.2, atol=0)

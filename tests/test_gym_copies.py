@@ -241,7 +241,6 @@ class Switches(gymnasium.Env):
         return self.level, -float(self.level[0] ** 2), False, self.age >= 10, {}
 
 
-@pytest.mark.xfail(raises=InputError, reason="the GP learners take four action coordinates")
 @pytest.mark.parametrize(
     "actions", [spaces.MultiDiscrete([2] * 6), spaces.MultiBinary([2, 3])], ids=str
 )

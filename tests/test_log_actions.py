@@ -57,9 +57,9 @@ def test_an_action_that_never_changes_is_refused_however_it_is_resampled(logged)
         (relay, False),
     ],
 )
-def test_an_action_that_follows_from_the_state_gets_a_warning(logged, said, law, warned, seed):  # noqa: F811
-    logged(law, seed=seed).task()
-    assert ("'u' is close to a function of the state" in said.text) == warned
+def test_an_action_that_follows_from_the_state_gets_a_warning(logged, law, warned, seed):
+    text = "".join(logged(law, seed=seed).warnings)
+    assert ("'u' is close to a function of the state" in text) == warned
 
 
 @pytest.mark.parametrize(

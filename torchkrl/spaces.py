@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from torchkrl.records import record
@@ -15,6 +15,12 @@ Device = torch.device | str
 
 def tensor(values: object, device: Device) -> Tensor:
     return torch.as_tensor(values, dtype=torch.float64, device=device)
+
+
+def varying(rows: Float[Tensor, "row dim"]) -> Bool[Tensor, "dim"]:
+    """The columns that differ by more than rounding, however far they are from zero."""
+    low, high = rows.aminmax(dim=0)
+    return high - low > 8 * torch.finfo(rows.dtype).eps * high.abs()
 
 
 def wrap(angle: Tensor) -> Tensor:

@@ -42,6 +42,12 @@ class Transitions(NamedTuple):
         """One replica's valid rows, without the replica axis."""
         return self.map(lambda column: column[index][self.valid[index]])
 
+    def rows(self, which: Tensor) -> "Transitions":
+        """One replica's rows by a mask or by rising indices, each gap marked as a truncation."""
+        kept = torch.zeros_like(self.valid).index_put_((which,), torch.ones_like(self.valid[0]))
+        cut = self._replace(truncated=self.truncated | ~kept.roll(-1))
+        return cut.map(lambda column: column[kept])
+
     @property
     def continues(self) -> Bool[Tensor, "replica step"]:
         """Whether the next row is the next step of the same episode."""

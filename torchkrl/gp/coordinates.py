@@ -10,26 +10,34 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchkrl.records import record
-from torchkrl.spaces import Actions, Space, embed_angles, tensor, wrap_axes
+from torchkrl.spaces import Actions, Space, embed_angles, tensor, varying, wrap_axes
 
 Observations = Float[Tensor, "*batch observed"]
 States = Float[Tensor, "*batch dim"]
 
-# How far cos^2 + sin^2 may be from 1, as a root mean square, before two columns are no pair.
-CIRCLE_TOLERANCE = 0.15
+# How far a pair may be from the unit circle, as a root mean square: in what lasts from one step to
+# the next, and with the sensors' noise.
+CIRCLE_TOLERANCE, NOISY_TOLERANCE = 0.075, 0.25
 
 
-def recognise_pairs(space: Space, seen: Float[Tensor, "row observed"]) -> list[list[int]]:
-    """The declared (cosine, sine) pairs, and other columns that keep to the unit circle."""
+def recognise_pairs(
+    space: Space, seen: Float[Tensor, "row observed"], before: Tensor | None = None
+) -> list[list[int]]:
+    """The declared (cosine, sine) pairs, and other columns that keep to the unit circle.
+
+    With the observations one step `before`, noise in the readings does not hide a pair.
+    """
     pairs = [list(pair) for pair in space.pairs]
-    deviation = seen.std(0, correction=0)
+    deviation, both = seen.std(0, correction=0), (seen, seen if before is None else before)
     candidates = []
     for pair in map(list, itertools.combinations(range(space.size), 2)):
-        error = (seen[:, pair].norm(dim=1) - 1).square().mean().sqrt()
+        now, then = (rows[:, pair].norm(dim=1) - 1 for rows in both)
+        error, noisy = (now * then).mean().clamp(min=0).sqrt(), now.square().mean().sqrt()
         # A column that stays near 1 beside one near 0 is not moving along the circle.
-        moving = deviation[pair].min() > 0 and error < deviation[pair].min() / 4
-        if moving and 2 * error < CIRCLE_TOLERANCE:
-            candidates.append((float(error), pair))
+        least = deviation[pair].min()
+        moving = error < least / 4 and noisy < least / 1.5
+        if moving and error < CIRCLE_TOLERANCE and noisy < NOISY_TOLERANCE:
+            candidates.append((float(noisy), pair))
     for _, pair in sorted(candidates):
         if not {*space.angles, *itertools.chain(*pairs)} & set(pair):
             pairs.append(pair)
@@ -87,8 +95,7 @@ class Coordinates:
 
     def input_scale(self, inputs: Float[Tensor, "row input"]) -> Float[Tensor, "input"]:
         """The data's standard deviation, but for angles that of a full turn."""
-        deviation = inputs.std(0, correction=0)
-        scale = torch.where(deviation > 1e-12 * inputs.abs().amax(0), deviation, 1.0)
+        scale = inputs.std(0, correction=0).where(varying(inputs), 1.0)
         angles = len(self.space.angles)
         scale[self.space.size - angles : self.space.size + angles] = math.sqrt(0.5)
         return scale

@@ -48,7 +48,10 @@ class ExactModel(gpytorch.models.ExactGP):
 
 
 class Evidence(nn.Module):
-    """The log marginal likelihood of each GP in a batch."""
+    """The log marginal likelihood of each GP in a batch.
+
+    With a `correlation` between the rows, there is a second kind of noise that has it.
+    """
 
     RAW = (
         "model.local.base_kernel.raw_lengthscale",
@@ -57,15 +60,21 @@ class Evidence(nn.Module):
         "model.likelihood.noise_covar.raw_noise",
     )
 
-    def __init__(self, inputs: Inputs, targets: Tensor, degree: int) -> None:
+    def __init__(
+        self, inputs: Inputs, targets: Tensor, degree: int, correlation: Tensor | None = None
+    ) -> None:
         super().__init__()
+        self.correlation = correlation
         # GPyTorch makes its parameters on the default device.
         with inputs.device:
             self.model = ExactModel(inputs, targets, degree).double()
 
-    def forward(self) -> Float[Tensor, "batch"]:
+    def forward(self, log_sensor: Tensor | None = None) -> Float[Tensor, "batch"]:
         model = self.model
         marginal = model.likelihood(model(*model.train_inputs))
+        if log_sensor is not None and self.correlation is not None:
+            covariance = marginal.covariance_matrix + log_sensor.exp()[..., None] * self.correlation
+            marginal = type(marginal)(marginal.mean, to_linear_operator(covariance))
         # Above 800 points GPyTorch would silently turn to approximate solves.
         with gpytorch.settings.fast_computations(False, False, False):
             return marginal.log_prob(model.train_targets)
@@ -73,9 +82,9 @@ class Evidence(nn.Module):
     def at(self, logs: tuple[Tensor, ...]) -> Float[Tensor, "batch"]:
         raw = {
             name: part.reshape(self.get_parameter(name).shape)
-            for name, part in zip(self.RAW, logs, strict=True)
+            for name, part in zip(self.RAW, logs, strict=False)
         }
-        return torch.func.functional_call(self, raw, ())
+        return torch.func.functional_call(self, raw, logs[len(raw) :])
 
 
 def fit_hyperparameters(
@@ -86,19 +95,25 @@ def fit_hyperparameters(
     least_noise: float,
     warm: Hyperparameters | None,
     restart: bool,
+    correlation: Float[Tensor, "point point"] | None = None,
 ) -> Hyperparameters:
-    """The best of the fits from `warm` and, with `restart`, from fixed starts."""
+    """The best of the fits from `warm` and, with `restart`, from fixed starts.
+
+    `correlation` is that of the sensors' errors, if they are to be fitted too.
+    """
     dims, outputs = inputs.shape[1], targets.shape[1]
-    sizes = [dims, 1, 1 + degree * dims, 1]
+    sizes = [dims, 1, 1 + degree * dims, 1] + [1] * (correlation is not None)
 
     def per_parameter(values: tuple[float, ...]) -> Tensor:
-        repeated = [value for value, size in zip(values, sizes, strict=True) for _ in range(size)]
+        pairs = zip((*values, values[-1]), sizes, strict=False)  # Both noises are treated alike.
+        repeated = [value for value, size in pairs for _ in range(size)]
         return tensor(repeated, inputs.device)
 
     starts = [per_parameter(start).expand(outputs, -1) for start in STARTS] if restart else []
     if warm is not None:
-        starts.append(torch.column_stack([warm.lengths, warm.signal, warm.trend, warm.noise]))
-    evidence = Evidence(inputs, targets.T.repeat(len(starts), 1), degree)
+        noises = [warm.noise] if correlation is None else [warm.noise / 10, warm.noise]
+        starts.append(torch.column_stack([warm.lengths, warm.signal, warm.trend, *noises]))
+    evidence = Evidence(inputs, targets.T.repeat(len(starts), 1), degree, correlation)
     centre, deviation = per_parameter(PRIOR_MEDIAN).log(), per_parameter(PRIOR_LOG_SD)
 
     def loss(logs: Tensor) -> Tensor:
@@ -111,5 +126,6 @@ def fit_hyperparameters(
     )
     best = losses.nan_to_num(math.inf).view(-1, outputs).argmin(0)
     chosen = logs.view(len(starts), outputs, -1).take_along_dim(best[None, :, None], 0)[0]
-    lengths, signal, trend, noise = (part.clone() for part in chosen.exp().split(sizes, 1))
-    return Hyperparameters(lengths, signal[:, 0], trend, noise[:, 0])
+    lengths, signal, trend, noise, *extra = (part.clone() for part in chosen.exp().split(sizes, 1))
+    sensor = extra[0][:, 0] if extra else None
+    return Hyperparameters(lengths, signal[:, 0], trend, sum(extra, noise)[:, 0], sensor)

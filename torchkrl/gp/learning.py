@@ -14,10 +14,16 @@ from torchkrl.gp.coordinates import Coordinates, recognise_pairs
 from torchkrl.gp.crossvalidation import best_on_stretches
 from torchkrl.gp.region import planning_box
 from torchkrl.gp.regression import GaussianProcess, Hyperparameters, Inputs, Outputs
-from torchkrl.gp.subsets import informative_rows, spread_out
+from torchkrl.gp.sensor_noise import (
+    Continues,
+    error_correlation,
+    given_noisy_rows,
+    shows_sensor_noise,
+)
+from torchkrl.gp.subsets import informative_rows, spread_out, stretches
 from torchkrl.gp.termination import Fence, Pits, learn_endings
 from torchkrl.gp.world import LearnedReward, World
-from torchkrl.spaces import wrap_axes
+from torchkrl.spaces import varying, wrap_axes
 from torchkrl.streams import Streams
 
 # Hyperparameters are fitted on this many rows at most; more change them little.
@@ -42,14 +48,17 @@ def fit_gp(
     most_rows: int = 5000,
     previous: GaussianProcess | None = None,
     logged: bool = False,
+    continues: Continues | None = None,
 ) -> GaussianProcess:
-    """Standardise, keep at most `most_rows`, and fit from `previous` or from scratch."""
+    """Standardise, keep at most `most_rows`, and fit from `previous` or from scratch.
+
+    Given which rows are steps of one trajectory, it allows for noise in the readings.
+    """
     from torchkrl.gp.fitting import fit_hyperparameters  # Policies load without GPyTorch.
 
     input_mean, target_mean = inputs.mean(0), targets.mean(0)
-    target_scale = targets.std(0, correction=0)
-    varies = target_scale > 1e-12 * target_mean.abs()
-    target_scale = target_scale * varies
+    varies = varying(targets)
+    target_scale = targets.std(0, correction=0) * varies
     inputs = (inputs - input_mean) / input_scale
     targets = torch.where(varies, (targets - target_mean) / target_scale, 0.0)
     kept = informative_rows(inputs, most_rows if varies.any() else 2)
@@ -70,9 +79,21 @@ def fit_gp(
             inputs[kept], targets[kept], input_mean, input_scale, target_mean, target_scale, prior
         )
 
-    if not logged:
-        return fitted(ROUGH)
-    return best_on_stretches(fitted(ROUGH), fitted(SMOOTH), inputs, targets, least_noise)
+    gp = rough = fitted(ROUGH)
+    if logged:
+        gp = best_on_stretches(rough, fitted(SMOOTH), inputs, targets, least_noise)
+    if continues is None:
+        return gp
+    residuals = targets - (gp.covariance(inputs) @ gp.factors[1])[..., 0].T
+    if not (noisy := shows_sensor_noise(residuals, continues)).any():
+        return gp
+    rows = stretches(len(inputs), FIT_ROWS, inputs.device)
+    correlation = error_correlation(continues[rows] & (rows.roll(-1) == rows + 1))
+    prior = fit_hyperparameters(
+        inputs[rows], targets[rows], degree, ROUGH, least_noise, rough.prior, True, correlation
+    )
+    sensed = given_noisy_rows(dataclasses.replace(gp, prior=prior), inputs, targets, continues)
+    return sensed.where(noisy, gp)
 
 
 def learn_reward(
@@ -105,8 +126,9 @@ def learn_world(
     previous: World | None = None,
 ) -> World:
     """Learn the dynamics, and whichever of the reward and the endings is not known."""
-    sample = data.next_states[spread_out(len(data.states), 5000, data.states.device)]
-    pairs = [] if task.model else recognise_pairs(task.observations, sample)
+    rows = spread_out(len(data.states), 5000, data.states.device)
+    sample = data.next_states[rows], data.states[rows]
+    pairs = [] if task.model else recognise_pairs(task.observations, *sample)
     coordinates = Coordinates(task.observations, task.actions, pairs)
     if previous is not None and [list(pair) for pair in previous.coordinates.pairs] != pairs:
         previous = None
@@ -115,17 +137,14 @@ def learn_world(
     inputs = coordinates.inputs(states, data.actions)
     changes = wrap_axes(next_states - states, space.angles)
 
-    # A terminal step and a step into a limit may each break the smooth law of the others.
-    low, high = space.bounds(states.device)
-    ordinary = ~data.terminated
-    smooth = ~((next_states == low) | (next_states == high)).any(1)
+    ordinary = _unless_rare(~data.terminated)
     endings: list[Fence | Pits]
     if task.model is not None and task.model.fenced:
         endings = [*Fence.around(space.low, space.high, 0.0, states)]
+        smooth = smooth_rows(coordinates, data, data.valid)
     else:
         endings = learn_endings(next_states, data.terminated, data.rewards, space)
-        smooth &= ordinary
-    smooth, ordinary = _unless_rare(smooth), _unless_rare(ordinary)
+        smooth = smooth_rows(coordinates, data, ~data.terminated)
 
     dynamics = fit_gp(
         inputs[smooth],
@@ -134,6 +153,7 @@ def learn_world(
         most_rows=most_rows,
         previous=previous.dynamics if previous else None,
         logged=task.logged,
+        continues=data.rows(smooth).continues,
     )
     if pairs and isinstance(reward, GaussianReward | QuadraticReward):
         reward = _goal_in_states(reward, coordinates)
@@ -177,6 +197,13 @@ def _goal_in_states(
             1 / along if along > 1e-9 else math.sqrt(min(reward.width[cos], reward.width[sin]))
         )
     return type(reward)(goal, width, coordinates.space.angles)
+
+
+def smooth_rows(coordinates: Coordinates, data: Transitions, among: Tensor) -> Tensor:
+    """A terminal step and a step into a limit may each break the smooth law of the others."""
+    after = coordinates.states(data.next_states)
+    low, high = coordinates.space.bounds(after.device)
+    return _unless_rare(among & ~((after == low) | (after == high)).any(1))
 
 
 def _unless_rare(rows: Tensor) -> Tensor:

@@ -149,14 +149,18 @@ class Planner:
         rewards, discount = chosen.expected_reward, self.gamma * chosen.survival
         # No return lies outside those of staying for ever in the worst or the best step.
         low, high = (rewards / (1 - discount)).aminmax()
-        if interpolator.direct:
-            values = interpolator.solve(weights, discount, rewards)
-        else:
-            for _ in range(min(math.ceil(SWEEP_HORIZON / (1 - self.gamma)), MOST_SWEEPS) + 3):
-                future = contract(weights, interpolator.coefficients(values))
-                values = torch.addcmul(rewards, discount, future).clamp(low, high)
         slack = OVERSHOOT * (high.clamp(min=0) - low.clamp(max=0)) + 1e-12
-        if not ((values >= low - slack) & (values <= high + slack)).all():
+        if interpolator.direct:
+            solved = interpolator.solve(weights, discount, rewards)
+            if ((solved >= low - slack) & (solved <= high + slack)).all():
+                return solved
+            if interpolator.step == "paper":
+                raise DivergedError
+            # Ripples in flat values can give an early policy whose series diverges. Sweeps move on.
+        for _ in range(min(math.ceil(SWEEP_HORIZON / (1 - self.gamma)), MOST_SWEEPS) + 3):
+            future = contract(weights, interpolator.coefficients(values))
+            values = torch.addcmul(rewards, discount, future).clamp(low, high)
+        if not values.isfinite().all():
             raise DivergedError
         return values
 

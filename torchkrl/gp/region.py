@@ -8,7 +8,7 @@ from torchkrl.gp.subsets import farthest_points, spread_out
 from torchkrl.gp.support import Support
 from torchkrl.gp.termination import Fence
 from torchkrl.gp.world import States, World
-from torchkrl.spaces import Space, embed_angles, embedded_dims, wrap_axes
+from torchkrl.spaces import Space, embed_angles, embedded_dims, varying, wrap_axes
 from torchkrl.streams import Streams
 
 # Past the states seen, on each side, as a share of their range.
@@ -26,8 +26,7 @@ def planning_box(world: World, seen: States) -> Space:
     """The range of `seen` with a margin, within the declared bounds and the learned fences."""
     space = world.coordinates.space
     least, most = seen.aminmax(dim=0)
-    span = most - least
-    span = torch.where(span > 1e-9 * most.abs(), span, most.abs().clamp(min=1.0))
+    span = (most - least).where(varying(seen), most.abs().clamp(min=1.0))
     floor, ceiling = space.bounds(seen.device)
     low = floor.where(floor >= least - REACH * span, least - MARGIN * span).tolist()
     high = ceiling.where(ceiling <= most + REACH * span, most + MARGIN * span).tolist()

@@ -1,9 +1,11 @@
 """Exact GP predictions from a cached Cholesky factor."""
 
+import dataclasses
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from torchkrl.records import record
@@ -13,6 +15,8 @@ Outputs = Float[Tensor, "point output"]
 
 # Queries times training points handled at once, to stay in the CPU's cache.
 CHUNK_ENTRIES = 200_000
+# Of the noise variance: it keeps the kept rows' kernel matrix invertible.
+JITTER = 0.01
 
 
 def trend_terms(inputs: Inputs, degree: int) -> Float[Tensor, "point term"]:
@@ -27,12 +31,14 @@ class Hyperparameters:
 
     The second part is a polynomial mean with a Gaussian prior, which extrapolates where the first
     would fall back to zero. All are in standardised units, and all but `lengths` are variances.
+    `sensor` is the part of `noise` that comes from errors in the readings, where it is known.
     """
 
     lengths: Float[Tensor, "output input"]
     signal: Float[Tensor, "output"]
     trend: Float[Tensor, "output term"]
     noise: Float[Tensor, "output"]
+    sensor: Float[Tensor, "output"] | None = None
 
     @property
     def degree(self) -> int:
@@ -51,16 +57,34 @@ class GaussianProcess:
     target_scale: Float[Tensor, "output"]
     prior: Hyperparameters
 
-    @cached_property
-    def kernel_terms(self) -> tuple[Tensor, Tensor]:
-        """The training side of the two matrix products that give a covariance."""
+    def _kernel_terms(self, spread: Float[Tensor, "input"]) -> tuple[Tensor, Tensor]:
+        """The training side of the two matrix products that give the expected covariance.
+
+        `spread` is the variance of the standardised queries.
+        """
         prior = self.prior
-        precision = prior.lengths[:, None] ** -2
+        widening = 1 + spread / prior.lengths.square()
+        precision = (prior.lengths**-2 / widening)[:, None]
         linear = precision * self.inputs
-        constant = prior.signal.log()[:, None] - (linear * self.inputs).sum(-1) / 2
+        height = prior.signal.log() - widening.log().sum(1) / 2
+        constant = height[:, None] - (linear * self.inputs).sum(-1) / 2
         exponent = torch.cat([constant[..., None], linear, precision.expand_as(linear) / -2], -1)
         trend = trend_terms(self.inputs, prior.degree) * prior.trend[:, None]
+        if prior.degree == 2:
+            trend[..., 0] += trend[..., -len(spread) :] @ spread
         return exponent.mT.contiguous(), trend.mT.contiguous()
+
+    @cached_property
+    def kernel_terms(self) -> tuple[Tensor, Tensor]:
+        return self._kernel_terms(torch.zeros_like(self.input_scale))
+
+    def smoothed(self, variance: Float[Tensor, "leading"]) -> "GaussianProcess":
+        """A copy whose `mean` is the average over this variance of the leading inputs."""
+        variance = torch.nn.functional.pad(variance, (0, len(self.input_scale) - len(variance)))
+        copy = dataclasses.replace(self)
+        terms = self._kernel_terms(variance / self.input_scale.square())
+        vars(copy).update(factors=self.factors, kernel_terms=terms)
+        return copy
 
     def covariance(self, standardised: Inputs) -> Float[Tensor, "output point train"]:
         exponent, trend = self.kernel_terms
@@ -85,6 +109,44 @@ class GaussianProcess:
     @property
     def noise(self) -> Float[Tensor, "output"]:
         return self.prior.noise * self.target_scale.square()
+
+    @property
+    def process_noise(self) -> Float[Tensor, "output"]:
+        """The noise without the sensors' part."""
+        sensor = 0.0 if self.prior.sensor is None else self.prior.sensor
+        return (self.prior.noise - sensor) * self.target_scale.square()
+
+    def features(
+        self, standardised: Inputs
+    ) -> tuple[Float[Tensor, "output train point"], Callable[[Tensor], Tensor]]:
+        """The kernels of the rows kept, combined so that their coefficients have a unit prior.
+
+        With them any number of rows can be regressed. The function maps coefficients
+        [output, train, 1] to the weights of the mean.
+        """
+        gram = self.covariance(self.inputs)
+        gram.diagonal(dim1=1, dim2=2).add_(JITTER * self.prior.noise[:, None] + 1e-9)
+        lower, solve = torch.linalg.cholesky(gram), torch.linalg.solve_triangular
+        features = solve(lower, self.covariance(standardised).mT, upper=False)
+        return features, lambda coefficients: solve(lower.mT, coefficients, upper=True)[..., 0]
+
+    def with_weights(self, weights: Float[Tensor, "output train"]) -> "GaussianProcess":
+        """With the targets that give the mean these weights."""
+        implied = (self.covariance(self.inputs) @ weights[..., None])[..., 0]
+        implied = implied + self.prior.noise[:, None] * weights
+        return dataclasses.replace(self, targets=implied.T.contiguous())
+
+    def where(self, outputs: Bool[Tensor, "output"], other: "GaussianProcess") -> "GaussianProcess":
+        """This GP for these outputs, and for the others another on the same rows."""
+
+        def chosen(name: str) -> Tensor:
+            ours, theirs = getattr(self.prior, name), getattr(other.prior, name)
+            mask = outputs.view(-1, *[1] * (ours.ndim - 1))
+            return ours.where(mask, 0.0 if theirs is None else theirs)
+
+        prior = {name: chosen(name) for name, part in vars(self.prior).items() if part is not None}
+        targets = self.targets.where(outputs, other.targets)
+        return dataclasses.replace(self, targets=targets, prior=Hyperparameters(**prior))
 
     def _chunks(self, inputs: Inputs) -> tuple[Tensor, ...]:
         standardised = (inputs - self.input_mean) / self.input_scale

@@ -6,6 +6,8 @@ from torch import Tensor
 
 # Covering looks at no more points than this, so that its time does not grow with a log's length.
 MOST_CANDIDATES = 20_000
+# Long enough for errors to cancel along it, and short enough that ten fit in a fit.
+STRETCH = 25
 GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -15,6 +17,14 @@ def spread_out(total: int, count: int, device: torch.device) -> Int[Tensor, "ind
         return torch.arange(total, device=device)
     stretch = torch.arange(count, dtype=torch.float64, device=device)
     return ((stretch + stretch * GOLDEN % 1) * (total / count)).long().unique()
+
+
+def stretches(total: int, count: int, device: torch.device) -> Int[Tensor, "index"]:
+    """Up to `count` indices, in runs of consecutive ones that are spread over all."""
+    if count >= total:
+        return torch.arange(total, device=device)
+    firsts = spread_out(total // STRETCH, count // STRETCH, device) * STRETCH
+    return (firsts[:, None] + torch.arange(STRETCH, device=device)).flatten()
 
 
 def farthest_points(points: Float[Tensor, "point dim"], count: int) -> tuple[Tensor, Tensor]:

@@ -4,19 +4,19 @@ import math
 from collections.abc import Sequence
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from torchkrl.gp.subsets import spread_out
+from torchkrl.gp.subsets import informative_rows
 from torchkrl.records import record
-from torchkrl.spaces import Space, wrap_axes
+from torchkrl.spaces import Space, embed_angles, wrap_axes
 
 States = Float[Tensor, "point dim"]
 Numbers = Float[Tensor, "point"]
 
 # The radius of a pit, in standard deviations of the states.
 PIT_WIDTH = 0.2
-MOST_PIT_STATES = 1000
+MOST_PIT_STATES, FEWEST_VOTERS = 1000, 10
 
 
 @record
@@ -95,11 +95,21 @@ def learn_endings(
         states, ended, rewards = states[~beyond], ended[~beyond], rewards[~beyond]
     endings: list[Fence | Pits] = [Fence.of(sides, states)] if sides else []
     if ended.any():
-        kept = spread_out(len(states), MOST_PIT_STATES, states.device)
+        kept = _about_endings(embed_angles(states, space.angles), ended)
         votes = ended[kept].double()
         width = PIT_WIDTH * deviation
         endings.append(Pits(states[kept], votes, votes * rewards[kept], width, list(space.angles)))
     return endings
+
+
+def _about_endings(points: Tensor, ended: Bool[Tensor, "point"]) -> Int[Tensor, "index"]:
+    """Terminal states from every region, and their neighbours. Far from them no vote is needed."""
+    points = (points - points.mean(0)) / points.std(0, correction=0).clamp(min=1e-300)
+    centres = points[ended][informative_rows(points[ended], MOST_PIT_STATES // FEWEST_VOTERS)]
+    distances = torch.cdist(centres, points)
+    # By rank, so that a rare ending gets as many neighbours as a common one.
+    ranks = distances.argsort(1).argsort(1).amin(0)
+    return ranks.argsort(stable=True)[:MOST_PIT_STATES].sort().values
 
 
 def _best_cut(position: Numbers, ended: Tensor, deviation: Tensor) -> tuple[int, float, float]:

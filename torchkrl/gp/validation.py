@@ -5,6 +5,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchkrl.envs import Transitions
+from torchkrl.envs.base import HeldOut
 from torchkrl.gp.crossvalidation import Z_95
 from torchkrl.gp.subsets import spread_out
 from torchkrl.gp.world import World
@@ -12,6 +13,7 @@ from torchkrl.records import record
 from torchkrl.spaces import wrap_axes
 
 MOST_ROWS, LONGEST_HORIZON, FEWEST_WINDOWS = 2000, 10, 5
+BLOCKS = 20
 
 
 @record
@@ -27,6 +29,13 @@ class ModelErrors:
     def coverage(self) -> Float[Tensor, "dim"]:
         """The share of one-step outcomes inside their 95% intervals."""
         return (self.errors.abs() <= Z_95 * self.deviations).double().mean(0)
+
+
+def split_blocks(data: Transitions) -> HeldOut | None:
+    """Every fifth block of time is held out, since neighbouring rows are too alike to test on."""
+    total = len(data.states)
+    held = torch.arange(total, device=data.states.device) * BLOCKS // total % 5 == 2
+    return HeldOut(data.rows(held), data.rows(~held)) if held.any() else None
 
 
 def model_errors(world: World, held_out: Transitions) -> ModelErrors:

@@ -1,6 +1,7 @@
 """A learned model of what follows a state and an action."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -45,14 +46,23 @@ class Outcome(NamedTuple):
 
 @record
 class LearnedReward:
-    """A GP of r(s, a), held within limits because it can extrapolate wildly."""
+    """A GP of r(s, a), held within limits because it can extrapolate wildly.
+
+    `blur` is the variance of the leading inputs, over which the GP's mean is averaged.
+    """
 
     gp: GaussianProcess
     low: float
     high: float
+    blur: Float[Tensor, "input"] | None = None
 
-    def __call__(self, inputs: Tensor) -> Numbers:
-        return self.gp.mean(inputs)[:, 0].clamp(max=self.high, min=self.low)
+    @cached_property
+    def smoothed(self) -> GaussianProcess:
+        return self.gp if self.blur is None else self.gp.smoothed(self.blur)
+
+    def __call__(self, inputs: Tensor, blurred: bool = False) -> Numbers:
+        gp = self.smoothed if blurred else self.gp
+        return gp.mean(inputs)[:, 0].clamp(max=self.high, min=self.low)
 
 
 @record
@@ -82,7 +92,7 @@ class World:
         else:
             change, uncertainty = self.dynamics.predict(inputs)
         mean = wrap_axes(states + change, self.coordinates.space.angles)
-        variance = uncertainty + self.dynamics.noise
+        variance = uncertainty + self.dynamics.process_noise
         doubt = (uncertainty / (self.dynamics.target_scale.square() + 1e-30)).mean(1)
         nothing = torch.zeros_like(doubt)
         outcome = Outcome(mean, variance, nothing, nothing + 1, nothing, doubt)
@@ -92,5 +102,5 @@ class World:
         if isinstance(self.reward, StateReward):
             reward = self.reward.expected(mean, variance + blur)
         else:
-            reward = self.reward(inputs)
+            reward = self.reward(inputs, blurred=isinstance(blur, Tensor))
         return outcome._replace(mean=mean, reward=reward)

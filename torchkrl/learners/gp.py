@@ -1,7 +1,6 @@
 """The part that the GP learners share: fit a world to all the data, and plan in it."""
 
 import importlib
-import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,21 +14,20 @@ from torchkrl.envs import Transitions
 from torchkrl.envs.base import HeldOut
 from torchkrl.errors import InputError, TorchKRLError, check_choice, check_count, check_number
 from torchkrl.gp.agent import Agent
-from torchkrl.gp.findings import imagined_findings, model_findings, model_warnings
+from torchkrl.gp.findings import report, summarise
 from torchkrl.gp.learning import learn_world
+from torchkrl.gp.outliers import without_outliers
 from torchkrl.gp.planner import VALUE_STEPS, DivergedError
-from torchkrl.gp.planning import Planning
+from torchkrl.gp.planning import MOST_SUPPORT_POINTS, Planning
 from torchkrl.gp.search import Search
-from torchkrl.gp.validation import ModelErrors, model_errors
+from torchkrl.gp.validation import ModelErrors
 from torchkrl.gp.world import World
 from torchkrl.learners.base import Chart, Learner
 from torchkrl.policies.planned import Planned
 from torchkrl.records import pack, unpack
 
-# Each keeps a dense matrix of this size squared, a few times over.
-MOST_SUPPORT_POINTS, MOST_MODEL_POINTS = 5000, 3000
-# Support points squared times options: the entries of a scattered planner's weights.
-MOST_WEIGHTS = 100_000_000
+# A dense matrix of this size squared is kept a few times over.
+MOST_MODEL_POINTS = 3000
 MOST_STATE_DIMS, MOST_ACTION_DIMS = 20, 4
 ACTING_REFINEMENTS = 2
 # For tasks that do not discount their own return.
@@ -67,10 +65,12 @@ class GPLearner(Learner):
 
     def build(self) -> None:
         seen, actions, model = self.task.observations, self.task.actions, self.task.model
-        if seen.size > MOST_STATE_DIMS or actions.size > MOST_ACTION_DIMS:
+        continuous = actions.size if actions.choices is None else 0
+        if seen.size > MOST_STATE_DIMS or continuous > MOST_ACTION_DIMS:
             raise InputError(
                 f"{self.name} handles up to {MOST_STATE_DIMS} observed and {MOST_ACTION_DIMS} "
-                f"action coordinates, and this task has {seen.size} and {actions.size}. Use fewer."
+                f"continuous action coordinates, and this task has {seen.size} and {continuous}. "
+                "Use fewer."
             )
         own = model.discount if model is not None and model.discount < 1 else LONG_HORIZON
         self.planning = Planning(
@@ -83,7 +83,7 @@ class GPLearner(Learner):
             Search.over(actions, self.acting_actions, ACTING_REFINEMENTS, self.device),
             seen if model is not None else None,
         )
-        self._check_memory()
+        self.planning.check_memory(self._fewest_dims())
         self.data = Transitions.empty(self.replicas, seen.size, actions.size, self.device)
         self.agents: list[Agent | None] = [None] * self.replicas
         self.errors: ModelErrors | None = None  # Of replica 0, once the run has finished.
@@ -93,20 +93,16 @@ class GPLearner(Learner):
         """Gradient steps on the action at each support point, in each sweep."""
         return 0
 
-    def _check_memory(self) -> None:
-        dims, options = self.task.observations.size, len(self.planning.planning.options)
-        if self.planning.on_grid(dims):
-            if self.planning.per_axis(dims) ** dims > MOST_SUPPORT_POINTS:
-                raise InputError(
-                    f"A grid on {dims} coordinates needs more than the limit of "
-                    f"{MOST_SUPPORT_POINTS} support points. Use learner.support=scattered."
-                )
-        elif self.planning.count(dims) ** 2 * options > MOST_WEIGHTS:
-            raise InputError(
-                f"With {options} actions to plan over, the limit is "
-                f"{math.isqrt(MOST_WEIGHTS // options)} scattered support points. "
-                "Lower learner.support_points or learner.planning_actions."
-            )
+    def _fewest_dims(self) -> int:
+        """Coordinates of the state, if all columns that could be a cosine and a sine are."""
+        seen = self.task.observations
+        if self.task.model is not None:
+            return seen.size
+        bounded = [max(-low, high) < 2 for low, high in zip(seen.low, seen.high, strict=True)]
+        declared = {dim for pair in seen.pairs for dim in pair}
+        lines = set(range(seen.size)) - set(seen.angles)
+        could = sum(bounded[dim] or dim in declared or self.task.logged for dim in lines)
+        return seen.size - could // 2
 
     def warm_up(self) -> None:
         importlib.import_module("torchkrl.gp.fitting")
@@ -117,7 +113,7 @@ class GPLearner(Learner):
         data.truncated[:, :-1] |= (data.next_states[:, :-1] != data.states[:, 1:]).any(-1)
         for replica in transitions.valid.any(1).nonzero()[:, 0].tolist():
             try:
-                self.learn(replica, self.data.replica(replica))
+                self.learn(replica, without_outliers(self.data.replica(replica)))
             except DivergedError:
                 raise TorchKRLError(
                     "Planning diverged under every value step, so the model's predictions are not "
@@ -153,38 +149,27 @@ class GPLearner(Learner):
         return Chart(support.box, support.points, coordinates.observe, support.points, move)
 
     def findings(self, held_out: Callable[[], HeldOut | None]) -> dict[str, Any]:
+        held = held_out()
+        reports = {
+            replica: report(agent, self.data.replica(replica), held, self.fit, self.task.logged)
+            for replica, agent in enumerate(self.agents)
+            if agent
+        }
+        self.errors = reports[0].errors if 0 in reports else None
         agents = [agent for agent in self.agents if agent]
-        found: dict[str, Any] = {
+        return {
             "iterations": [len(agent.plan.history) - 1 for agent in agents],
             "model_rows": [len(agent.world.dynamics.inputs) for agent in agents],
+            **summarise(list(reports.values())),
+            "warnings": [
+                f"Replica {replica}: " * (self.replicas > 1) + warning
+                for replica, each in reports.items()
+                for warning in each.warnings
+            ],
         }
-        if agents and (held := held_out()) is not None:
-            worlds = (
-                [self.fit(held.rest, agents[0].world)] if held.rest else [a.world for a in agents]
-            )
-            each = [model_errors(world, held.test) for world in worlds]
-            found |= model_findings(each, worlds[0].coordinates.space.names)
-            self.errors = each[0]
-        if agents and self.task.logged:
-            seen = agents[0].world.coordinates.states(self.data.replica(0).states)
-            found |= imagined_findings(agents[0], seen)
-        return found
 
     def warnings(self, findings: dict[str, Any]) -> list[str]:
-        said = model_warnings(findings)
-        for replica, agent in enumerate(self.agents):
-            whose = f"Replica {replica}: " if self.replicas > 1 else ""
-            if agent and agent.plan.diverged:
-                said.append(
-                    f"{whose}Planning diverged with the {' and the '.join(agent.plan.diverged)} "
-                    f"value step, so the policy is that of the {agent.interpolator.step} step."
-                )
-            if agent and not agent.plan.stable:
-                said.append(
-                    f"{whose}The values were still changing after {self.iterations} iterations. "
-                    "Raise learner.iterations, or use learner.value_step=safe."
-                )
-        return said
+        return findings.get("warnings", [])
 
     def get_extra_state(self) -> dict[str, Any]:
         return {

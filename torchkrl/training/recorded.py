@@ -11,14 +11,13 @@ from torchkrl.envs import Log, Task, Transitions
 from torchkrl.envs.base import HeldOut
 from torchkrl.errors import InputError, check_choice
 from torchkrl.gp.subsets import MOST_CANDIDATES, spread_out
+from torchkrl.gp.validation import split_blocks
 from torchkrl.learners import Learner
 from torchkrl.training.settings import Settings
 from torchkrl.training.sources import Source
 
 # A long log keeps a row from each occupied cell of a grid with this many cells an axis.
 CELLS = 12
-# Without a holdout file, the log is cut into this many blocks, and every fifth is held out.
-BLOCKS = 20
 
 
 def thinned(data: Transitions) -> Transitions:
@@ -114,10 +113,8 @@ class Recorded(Source):
         data, (_, apart) = self._budgeted(), self.env.recorded
         if apart is not None:
             return HeldOut(apart.map(lambda column: column.to(device)))
-        data = data.map(lambda column: column.to(device))
-        total = len(data.states)
-        held = torch.arange(total, device=device) * BLOCKS // total % 5 == 2
-        if not held.any():
-            return None
-        cut = data._replace(truncated=data.truncated | (held != held.roll(-1)))
-        return HeldOut(cut.map(lambda column: column[held]), thinned(cut.map(lambda c: c[~held])))
+        held = split_blocks(data.map(lambda column: column.to(device)))
+        return held and held._replace(rest=held.rest and thinned(held.rest))
+
+    def warnings(self) -> list[str]:
+        return self.env.warnings

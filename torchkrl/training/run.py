@@ -38,7 +38,10 @@ class Run:
         # A copy, so that the caller can train the same learner again.
         self.learner: Learner = dataclasses.replace(learner)
         streams = Streams.seeded(settings.seed, settings.replicas, self.device)
-        self.learner.start(task or env.task(), streams)
+        task = task or env.task()
+        if settings.start_log is not None:
+            task = dataclasses.replace(task, logged=True)
+        self.learner.start(task, streams)
         self.source = source_for(env, self.learner, settings)
         self.metrics = Metrics([*COUNTS, "train_return", *env.measures, "train_seconds"])
         self.updates = 0

@@ -174,8 +174,6 @@ class Log(Layout, Environment):
             high[axis] = float(steps.max()) if high[axis] is None else high[axis]
             if low[axis] >= high[axis]:
                 raise InputError(f"env.action_low must be below env.action_high for {name!r}.")
-        for warning in self.warnings:
-            logger.warning("Warning: %s", warning)
         if not switched:
             return Actions(self.action, low, high)
         allowed = choices(logged, switched, low, high)

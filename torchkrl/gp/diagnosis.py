@@ -1,0 +1,95 @@
+"""The likely cause of a model's errors, from their pattern in time."""
+
+import math
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from torchkrl.envs import Transitions
+from torchkrl.gp.crossvalidation import left_out
+from torchkrl.gp.learning import smooth_rows
+from torchkrl.gp.subsets import stretches
+from torchkrl.gp.world import World
+from torchkrl.spaces import wrap_axes
+
+# More rows cost time and change no verdict. Fewer show no pattern.
+MOST_ROWS, FEWEST_ROWS = 2000, 20
+LONGEST_DELAY = 15
+# An error below this share of a typical step does no harm, whatever its cause.
+HARMLESS = 0.1
+# A cause must explain this share of the squared error, by this many standard errors.
+EXPLAINS, SIGNIFICANCE = 0.15, 4.0
+# Sensor noise, as a share of the readings' range, that a policy with no filter passes on.
+LOUD = 0.02
+# A jolt is an error of this many typical steps, and this many times the typical error.
+JOLT_STEPS, JOLT_ERRORS = 1.5, 10.0
+
+
+def _explained(residuals: Float[Tensor, "row dim"], causes: Float[Tensor, "row cause"]) -> Tensor:
+    """For each coordinate, the share of its variance that a linear fit explains beyond chance."""
+    count, size = causes.shape
+    if count < FEWEST_ROWS:
+        return torch.zeros_like(residuals.sum(0))
+    residuals, causes = residuals - residuals.mean(0), causes - causes.mean(0)
+    fitted = causes @ torch.linalg.pinv(causes) @ residuals
+    share = fitted.square().sum(0) / residuals.square().sum(0).clamp(min=1e-300)
+    return share * (share * count > (SIGNIFICANCE + math.sqrt(size) - 1) ** 2)
+
+
+def likely_causes(world: World, data: Transitions) -> list[str]:
+    """Warnings of hidden state, delay, noisy sensors and jolts."""
+    coordinates, gp = world.coordinates, world.dynamics
+    names, angles = coordinates.space.names, coordinates.space.angles
+    data = data.rows(stretches(len(data.states), MOST_ROWS, data.states.device))
+    data = data.rows(smooth_rows(coordinates, data, ~data.terminated))
+    if len(data.states) < FEWEST_ROWS:
+        return []
+    states = coordinates.states(data.states)
+    changes = wrap_axes(coordinates.states(data.next_states) - states, angles)
+    changes = (changes - gp.target_mean) / gp.target_scale.clamp(min=1e-300) * (gp.target_scale > 0)
+    inputs = (coordinates.inputs(states, data.actions) - gp.input_mean) / gp.input_scale
+    residuals = left_out(gp, inputs, changes)[1].T
+    typical = residuals.abs().quantile(0.68, 0)
+    harmful = residuals * (typical > HARMLESS)
+
+    # Noise in one reading ties a residual to the change before it, but to nothing earlier.
+    follows, by_actions = data.continues.roll(1), []
+    by_changes = _explained(harmful[both := follows & follows.roll(1)], changes.roll(2, 0)[both])
+    actions, rows = inputs[:, len(names) + len(angles) :], follows
+    for lag in range(1, LONGEST_DELAY + 1):
+        by_actions.append(_explained(harmful[rows], actions.roll(lag, 0)[rows]))
+        rows = rows & follows.roll(lag)
+    by_action, lags = torch.stack(by_actions).max(0)
+    sensor = ((gp.noise - gp.process_noise) / 2).sqrt()
+    spread = states.amax(0) - states.amin(0)
+    spread[list(angles)] = math.tau
+    jolts = (residuals.abs() > (JOLT_ERRORS * typical).clamp(min=JOLT_STEPS)).sum(0)
+
+    said = []
+    if by_changes.max() > max(EXPLAINS, by_action.max()):
+        said.append(
+            f"The readings may hide part of the state: earlier changes explain "
+            f"{by_changes.max():.0%} of the model's error in {names[by_changes.argmax()]!r}. "
+            "Add the missing reading, such as a speed, or the readings of the last few steps."
+        )
+    elif by_action.max() > EXPLAINS:
+        dim = by_action.argmax()
+        said.append(
+            f"The plant may have a delay or a hidden lag: the action of {lags[dim] + 1} steps "
+            f"before explains {by_action[dim]:.0%} of the model's error in {names[dim]!r}. "
+            "Add the last actions to the readings, or lengthen the step."
+        )
+    if (loud := sensor / spread.clamp(min=1e-300)).max() > LOUD:
+        dim = loud.argmax()
+        said.append(
+            f"The readings of {names[dim]!r} have noise of about {sensor[dim]:.2g}. The model "
+            "allows for it, but the policy acts on each reading as it is. Filter the readings."
+        )
+    if jolts.any():
+        said.append(
+            f"In {jolts.max()} of {len(states)} steps {names[jolts.argmax()]!r} jumps far from "
+            "what the model predicts. The likely causes are contacts, which a smooth model "
+            "cannot follow, and false readings."
+        )
+    return said

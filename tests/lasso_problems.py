@@ -1,5 +1,7 @@
 """Seeded LASSO problems, and an optimality check that shares no code with the solver."""
 
+from fractions import Fraction
+
 import numpy as np
 from scipy.spatial.distance import cdist
 
@@ -82,3 +84,19 @@ def relative_gap(x, y, weights, lam, penalty=1.0):
     primal = residual @ residual / 2 + lam * np.abs(penalty * weights).sum()
     dual = (y @ y - (y - dual_point) @ (y - dual_point)) / 2
     return (primal - dual) / (y @ y / 2)
+
+
+def exact_solution(x, y, signs, lam, penalty):
+    """The LASSO's weights in rational arithmetic, or None if they do not have these signs."""
+    x, y, penalty = (np.vectorize(Fraction, [object])(part) for part in (x, y, penalty))
+    used, signs, level = signs != 0, signs.astype(int), Fraction(float(lam)) * penalty
+    active = x[:, used]
+    system = np.column_stack([active.T @ active, active.T @ y - (level * signs)[used]])
+    for i in range(len(system)):
+        row = system[i] / system[i, i]
+        system = system - np.outer(system[:, i], row)
+        system[i] = row
+    weights = 0 * penalty
+    weights[used] = system[:, -1]
+    optimal = (abs(x.T @ (y - x @ weights)) <= level).all() and (weights * signs >= 0).all()
+    return weights.astype(float) if optimal else None

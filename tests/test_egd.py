@@ -1,13 +1,23 @@
+import shutil
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from lasso_problems import FAMILIES, generic, kernel_problem, relative_gap, zeros_and_ones
+from lasso_problems import (
+    FAMILIES,
+    exact_solution,
+    generic,
+    kernel_problem,
+    relative_gap,
+    zeros_and_ones,
+)
 from sklearn.datasets import load_diabetes
 from sklearn.linear_model import lars_path
 from watchers import HostReads, no_stray_tensors
 
+import torchkrl
 from torchkrl import EGD, InputError, Status
 
 
@@ -177,6 +187,83 @@ def test_float32_in_and_out(solve):
     assert relative_gap(x.astype(float), y.astype(float), weights, 0.5) < 1e-6
 
 
+def assert_exact(x, y, weights, lam, penalty=None):
+    penalty = np.ones(len(weights)) if penalty is None else penalty
+    exact = exact_solution(x, y, np.sign(weights), lam, penalty)
+    assert exact is not None
+    np.testing.assert_allclose(weights, exact, rtol=1e-5)
+
+
+@pytest.mark.parametrize("factor", [1e10, 1e15, 1e30, 1e100])
+@pytest.mark.parametrize("through", ["column", "penalty"])
+def test_one_feature_far_stronger_than_the_rest(solve, factor, through):
+    (x, y), penalty = problem(9, 20, 30), np.ones(30)
+    if through == "column":
+        x[:, 3] *= factor
+    else:
+        penalty[3] /= factor
+    result = solve(x, y, 2.0, penalty=penalty)
+    assert (result.status, result.lam) == (Status.LAMBDA_MIN, 2)
+    assert_exact(x, y, result.weights, 2.0, penalty)
+
+
+@pytest.mark.parametrize(
+    ("x_scale", "y_scale"),
+    [(1e-200, 1), (1, 1e-200), (1e-200, 1e-200), (1e-160, 1e-140), (1e200, 1), (1e200, 1e200)],
+)
+def test_the_units_change_nothing(solve, x_scale, y_scale):
+    x, y = problem(10, 12, 8)
+    lam = x_scale * y_scale if x_scale != y_scale else 0.0
+    result = solve(x * x_scale, y * y_scale, lam)
+    assert (result.status, result.lam) == (Status.LAMBDA_MIN, lam)
+    assert_exact(x * x_scale, y * y_scale, result.weights, lam)
+
+
+@pytest.mark.parametrize(
+    "rule", [{}, {"max_active": 4}, {"residual_ratio": 0.8}, {"lambda_ratio": 1e-25}]
+)
+def test_columns_of_all_sizes_follow_the_exact_path(solve, rule):
+    for seed in range(3):
+        x, y = problem(seed, 9, 6)
+        even = x.copy()
+        x *= 10.0 ** np.random.default_rng(seed).uniform(-25, 25, 6)
+        both = solve(np.stack([x, even]), y, return_path=True, **rule)
+        assert (both.status < Status.MAX_STEPS).all()
+        np.testing.assert_allclose(both.weights[1], solve(even, y, **rule).weights, atol=1e-12)
+        lams, knots = both.path_lam[0], both.path_weights[0]
+        assert lams[0] == pytest.approx(np.abs(x.T @ y).max())
+        for i in np.nonzero(lams[1:] < 0.99 * lams[:-1])[0]:
+            assert_exact(x, y, (knots[i] + knots[i + 1]) / 2, (lams[i] + lams[i + 1]) / 2)
+        if "residual_ratio" in rule and both.status[0] == Status.RESIDUAL_RATIO:
+            assert np.linalg.norm(y - x @ both.weights[0]) == pytest.approx(0.8 * np.linalg.norm(y))
+        if not rule:
+            assert_exact(x, y, both.weights[0], 0)
+
+
+def test_scales_too_far_apart_to_resolve_say_so(solve):
+    x, y = problem(9, 20, 30)
+    x[:, 3] *= 1e250
+    assert solve(x, y, 2.0).status == Status.INEXACT
+
+
+SOLVE_A_TIE = """import torch, torchkrl
+print(torchkrl.EGD("numba")(torch.eye(3), torch.tensor([2.0, 2, 1]), 0.5).weights.tolist())"""
+
+
+def test_the_compiled_back_end_runs_as_plain_python(python, monkeypatch):
+    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")
+    assert python("-c", SOLVE_A_TIE).stdout == "[1.5, 1.5, 0.5]\n"
+
+
+@pytest.mark.slow
+def test_the_compiled_cache_sees_a_change_in_any_file(python, tmp_path):
+    shutil.copytree(Path(torchkrl.__file__).parent, tmp_path / "torchkrl")
+    assert python("-c", SOLVE_A_TIE).stdout == "[1.5, 1.5, 0.5]\n"
+    with (tmp_path / "torchkrl/lasso/problem.py").open("a") as file:
+        file.write("PARALLEL = 2.0\n")  # No feature can enter.
+    assert python("-c", SOLVE_A_TIE).stdout == "[0.0, 0.0, 0.0]\n"
+
+
 def test_a_hopeless_problem_says_so(solve):
     points = np.linspace(0, 1, 14)
     x = np.exp(-((points[:, None] - points) ** 2))
@@ -225,7 +312,13 @@ X, Y = problem(8, 4, 3)
         ((np.where(X > 1, np.nan, X), Y), {}, "features hold NaN"),
         ((np.where(X > 1, np.inf, X), 0 * Y), {"mask": np.zeros(3, bool)}, "features hold NaN"),
         ((X, np.array([1, 2, np.nan, 4])), {}, r"targets hold NaN .* \[2\]"),
-        ((X * 1e200, Y * 1e200), {}, "Rescale"),
+        ((X * 1e200, Y * 1e200), {"max_active": 1}, "Rescale"),
+        ((X * 1e-200, Y * 1e-200), {"max_active": 1}, "Rescale"),
+        ((X * 1e-200, Y * 1e200), {}, "Rescale"),
+        ((X * 1e200, Y * 1e-200), {}, "Rescale"),
+        ((np.float32(X * 1e-30), np.float32(Y * 1e30)), {}, "too small for torch.float32"),
+        ((np.float32(X * 1e30), np.float32(Y * 1e-30)), {}, "too small for torch.float32"),
+        ((np.float32(X * 1e30), np.float32(Y * 1e30)), {"max_steps": 1}, "torch.float32"),
         ((X, Y[:3]), {}, r"\[4, 3\] and \[3\]"),
         ((X.astype(int), Y), {}, "float32 or float64"),
         ((X.tolist(), Y), {}, "must be a tensor"),

@@ -1,7 +1,6 @@
 """The equi-gradient descent as a torch module: checks the input and picks a back end."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +11,8 @@ from torch import Tensor, nn
 from torchkrl.errors import InputError, check_choice, check_count, check_number
 from torchkrl.lasso import torch_backend
 from torchkrl.lasso.batching import BatchLayout
-from torchkrl.lasso.problem import Problems, Solutions
+from torchkrl.lasso.problem import SOLVED, Problems, Solutions, Solver
+from torchkrl.lasso.rescaling import check_range, retried
 
 # Paths seldom have more than a few knots per feature; the default cap only rules out a hang.
 STEPS_PER_RANK = 200
@@ -23,8 +23,8 @@ class EGDResult:
     """The end of each descent, and with `return_path` every knot on the way.
 
     `status` holds `Status` codes. `gap` is the duality gap over |y|^2 / 2, or, where `lam` is
-    below 1e-9 lam_0 and that has no meaning, the worst excess of a correlation over lam_0.
-    Paths shorter than the longest repeat their last knot.
+    below 1e-9 lam_0 and that has no meaning, the worst error of a correlation, relative to its
+    column's scale. Paths shorter than the longest repeat their last knot.
     """
 
     weights: Float[Tensor, "*batch column"]
@@ -111,12 +111,21 @@ class EGD(nn.Module):
             int(max_steps),
             freezes,
         )
-        solve = self._solver(features.device)
+        backend = self._solver(features.device)
+
+        def solve(problems: Problems, knots: int) -> Solutions:
+            solved = backend(problems, knots)
+            # Only a failed certificate leads to a look at the data, which spares a pass over it.
+            if (solved.gap <= SOLVED).all():
+                return solved
+            _check_finite(features, targets)
+            return retried(backend, problems, knots, solved)
+
         solved = solve(problems, 0)
-        if solved.gap.isnan().any():
-            raise _not_finite(features, targets)
         if return_path:
             solved = _with_path(solve, problems, solved.steps)
+        if features.dtype != torch.float64:
+            _check_rounding(solved, problems.lambda_min, features.dtype)
 
         def restore(tensor: Tensor) -> Tensor:
             return layout.unfold(
@@ -125,7 +134,7 @@ class EGD(nn.Module):
 
         return EGDResult(*map(restore, solved if return_path else solved[:-2]))
 
-    def _solver(self, device: torch.device) -> Callable[[Problems, int], Solutions]:
+    def _solver(self, device: torch.device) -> Solver:
         if self.backend == "torch" or (self.backend == "auto" and device.type != "cpu"):
             return torch_backend.solve
         if device.type != "cpu":
@@ -135,9 +144,7 @@ class EGD(nn.Module):
         return numba_backend.solve
 
 
-def _with_path(
-    solve: Callable[[Problems, int], Solutions], problems: Problems, steps: Tensor
-) -> Solutions:
+def _with_path(solve: Solver, problems: Problems, steps: Tensor) -> Solutions:
     """Solve again, now that the number of knots to make room for is known."""
     knots = int(steps.max()) + 1 if steps.numel() else 1
     solved = solve(problems, knots)
@@ -148,6 +155,13 @@ def _with_path(
         path_lam=solved.path_lam.take_along_dim(knot, 2),
         path_weights=solved.weights[:, :, None].where(at_end, path),
     )
+
+
+def _check_rounding(solved: Solutions, lambda_min: Tensor, dtype: torch.dtype) -> None:
+    lams = torch.cat([solved.lam[..., None], solved.path_lam], 2)
+    found = [lams.where(lams > lambda_min[..., None], 0.0), solved.weights]
+    values = torch.cat([*found, solved.path_weights.flatten(2)], 2)
+    check_range(values, values != 0, dtype)
 
 
 def _check_data(features: Tensor, targets: Tensor) -> None:
@@ -208,12 +222,10 @@ def _check_values(lambda_min: Tensor, penalty: Tensor, base_weights: Tensor) -> 
             raise InputError(f"EGD {rule}.")
 
 
-def _not_finite(features: Tensor, targets: Tensor) -> InputError:
-    """The back ends notice NaN in their first product, which saves a pass over the features."""
+def _check_finite(features: Tensor, targets: Tensor) -> None:
     for name, tensor in (("features", features), ("targets", targets)):
         if len(where := (~tensor.isfinite()).nonzero()):
-            return InputError(
+            raise InputError(
                 f"EGD {name} hold NaN or infinity, first at index {where[0].tolist()}. "
                 "Remove or fill those entries."
             )
-    return InputError("EGD features and targets are so large that float64 overflows. Rescale them.")

@@ -1,20 +1,50 @@
 """The CPU back end: hands slices of the batch to the compiled descent, one per thread."""
 
+import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 
-from torchkrl.lasso.numba_descent import descend_slice
+from torchkrl.lasso.numba_descent import descend
+from torchkrl.lasso.numba_gram import LEAST_RANK
+from torchkrl.lasso.numba_linalg import compiled
 from torchkrl.lasso.problem import Problems, Solutions
 
 # Below this many feature entries in all, starting a thread costs more than it saves.
 THREADED_ENTRIES = 200_000
+
+
+def _entry_point() -> Any:
+    """The one function that Numba caches, with all that it calls.
+
+    Numba sees a change to this file alone, but keys on a closure's contents, so `sources` is one.
+    """
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    sources = hashlib.sha256(b"".join(map(Path.read_bytes, files))).digest()[:8].hex()
+
+    def descend_slice(problems: Any, solved: Any, first: int, stride: int) -> str:
+        groups, targets, columns = solved.weights.shape
+        for index in range(first, groups * targets, stride):
+            cached = min(problems.features.shape[1], columns) >= LEAST_RANK
+            group, target = divmod(index, targets)
+            while not descend(problems, solved, group, target, cached) and cached:
+                cached = False
+        return sources
+
+    try:
+        return compiled(descend_slice, cache=True)
+    except RuntimeError:  # There is no folder that can be written to.
+        return compiled(descend_slice)
+
+
+descend_slice = _entry_point()
 
 
 @cache

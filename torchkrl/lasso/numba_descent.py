@@ -17,11 +17,11 @@ from torchkrl.lasso.numba_linalg import (
     remove_column,
     solve_gram,
 )
-from torchkrl.lasso.problem import PARALLEL, ROUGH, ROUNDING, SOLVED, Status
+from torchkrl.lasso.problem import FALL, PARALLEL, ROUGH, ROUNDING, SOLVED, TINY, Status
 
 Roles = Int[np.ndarray, "column"]
 CANDIDATE, ACTIVE, WAITING, EXCLUDED = range(4)
-RUNNING = -1
+RUNNING, PAUSED = -1, -2
 
 
 @compiled
@@ -71,6 +71,11 @@ def largest_ratio(correlation: Vector, penalty: Vector, role: Roles) -> float:
 
 
 @compiled
+def relative(error: float, scale: float) -> float:
+    return error / scale if scale >= TINY and np.isfinite(error) else np.inf
+
+
+@compiled
 def optimality_gap(
     features: Matrix,
     targets: Vector,
@@ -82,23 +87,31 @@ def optimality_gap(
     correlation: Vector,
 ) -> float:
     """`EGDResult.gap`, from a fresh `correlation` that shares no rounding with the descent."""
-    if lam_0 == 0.0:
-        return 0.0
     residual = targets.copy()
     used = np.nonzero(weights)[0]
     for i in range(len(residual)):
         for j in used:
             residual[i] -= features[i, j] * weights[j]
     combine_rows(correlation, features, np.arange(len(residual)), residual)
-    largest = max(largest_ratio(correlation, penalty, role), lam)
-    if lam < SOLVED * lam_0:
-        return (largest - lam) / lam_0
-    shrink = lam / largest
+    if lam < SOLVED * lam_0 or lam_0 == 0.0:
+        heights, length, gap = np.zeros(len(role)), np.abs(targets).sum(), 0.0
+        for i in range(len(targets)):
+            for j in range(len(role)):
+                heights[j] = max(heights[j], abs(features[i, j]))
+        for j in range(len(role)):
+            if role[j] != EXCLUDED and heights[j] > 0.0 and length > 0.0:
+                error = abs(correlation[j]) - lam * penalty[j]
+                if weights[j] != 0.0:
+                    error = abs(correlation[j] - np.copysign(lam * penalty[j], weights[j]))
+                scale = min(heights[j] * length, lam_0 * penalty[j] if lam_0 else np.inf)
+                gap = max(gap, relative(error, scale))
+        return gap
+    shrink = lam / max(largest_ratio(correlation, penalty, role), lam)
     gap = 0.5 * (1.0 - shrink) ** 2 * dot(residual, residual)
     for j in used:
         if role[j] != EXCLUDED:
             gap += lam * penalty[j] * abs(weights[j]) - shrink * correlation[j] * weights[j]
-    return abs(gap) / (0.5 * dot(targets, targets))
+    return relative(abs(gap), 0.5 * dot(targets, targets))
 
 
 @compiled
@@ -134,11 +147,11 @@ def descend(problems: Any, solved: Any, group: int, target: int, cached: bool) -
     correlation, slope, times = np.empty(columns), np.empty(columns), np.empty(columns)
     every = np.arange(rows)
     combine_rows(correlation, features, every, targets)
-    if not np.isfinite(dot(correlation, correlation) + dot(targets, targets)):
-        solved.gap[at] = np.nan
-        return True
     role = initial_roles(own(problems.mask, *at))
     lam_0 = largest_ratio(correlation, penalty, role)
+    if not np.isfinite(dot(correlation, correlation) + dot(targets, targets) + lam_0 * lam_0):
+        solved.gap[at] = np.nan
+        return True
     floor = max(own(problems.lambda_min, *at), problems.lambda_ratio * lam_0)
     excess = (1.0 - problems.residual_ratio**2) * dot(targets, targets)
     direction, picked = np.empty(0 if cached else rows), np.empty(rank, np.int64)
@@ -186,9 +199,12 @@ def descend(problems: Any, solved: Any, group: int, target: int, cached: bool) -
         to_goal = residual_time(excess, speed, lam) if problems.residual_ratio else np.inf
         if to_goal < step:
             step, stop = to_goal, Status.RESIDUAL_RATIO.value
+        if FALL * lam > problems.finest and step > lam - FALL * lam:
+            step, stop = lam - FALL * lam, PAUSED
+        resolution = ROUNDING * min(lam_0, max(lam, problems.finest))
         while True:
             event = earliest(times)
-            if times[event] >= step - ROUNDING * lam_0:
+            if not times[event] < step - resolution:
                 status = stop
                 break
             if role[event] == ACTIVE:
@@ -213,7 +229,10 @@ def descend(problems: Any, solved: Any, group: int, target: int, cached: bool) -
         for j in range(columns):
             correlation[j] -= step * slope[j]
         lam = floor if status == Status.LAMBDA_MIN.value else lam - step
-        steps += size > 0 or step > ROUNDING * lam_0
+        if status == PAUSED:
+            status = RUNNING
+            continue
+        steps += size > 0 or step > resolution
 
         just_left = -1
         if status != RUNNING:
@@ -259,16 +278,7 @@ def descend(problems: Any, solved: Any, group: int, target: int, cached: bool) -
             gap = polished
             for j in active[:size]:
                 weights[j] = tried[j]
-    solved.gap[at] = np.inf if np.isnan(gap) else gap
+    solved.gap[at] = gap
     solved.status[at] = status if gap <= SOLVED else Status.INEXACT.value
     solved.lam[at], solved.steps[at] = lam, steps
     return gap <= ROUGH
-
-
-@compiled
-def descend_slice(problems: Any, solved: Any, first: int, stride: int) -> None:
-    groups, targets, columns = solved.weights.shape
-    for index in range(first, groups * targets, stride):
-        cached = min(problems.features.shape[1], columns) >= gram.LEAST_RANK
-        while not descend(problems, solved, index // targets, index % targets, cached) and cached:
-            cached = False

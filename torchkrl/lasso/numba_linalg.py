@@ -4,7 +4,6 @@ The active columns are X_A = Q'R. `basis` holds Q, a vector per row. `factor` ho
 its row i is active column i in that basis.
 """
 
-import contextlib
 from typing import Any
 
 import numpy as np
@@ -18,12 +17,10 @@ Indices = Int[np.ndarray, "entry"]
 Matrix = Float[np.ndarray, "row entry"]
 
 
-def compiled(function: Any) -> Any:
+def compiled(function: Any, cache: bool = False) -> Any:
     # Reordering sums lets loops vectorise. Full fastmath would also assume that nothing is NaN.
-    jitted = njit(function, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
-    with contextlib.suppress(RuntimeError):  # There is no folder that can be written to.
-        jitted.enable_caching()
-    return jitted
+    fastmath = {"reassoc", "contract"}
+    return njit(function, nogil=True, error_model="numpy", fastmath=fastmath, cache=cache)
 
 
 @compiled

@@ -1,5 +1,7 @@
 """What the two back ends take, return and agree on."""
 
+import math
+from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -9,8 +11,12 @@ from torch import Tensor
 # Every tolerance is relative, so that scaling the features or the targets changes nothing.
 # A candidate whose correlation falls this nearly as fast as lam never catches up with it.
 PARALLEL = 1e-11
-# Events nearer to each other than this share of lam_0 cannot be told apart in float64.
+# Events nearer to each other than this share of lam's scale cannot be told apart in float64.
 ROUNDING = 1e-14
+# Above `Problems.finest`, lam keeps at least this share in one step, or it would lose its digits.
+FALL = 1e-3
+# A `gap` relative to less than this may have underflowed, and certifies nothing.
+TINY = 1e-280
 # A column whose distance from the active span is below this share of its norm is in that span.
 IN_SPAN = 1e-11
 # The largest `gap` that counts as solved.
@@ -43,10 +49,11 @@ class Problems(NamedTuple):
     max_active: int
     max_steps: int
     freezes: bool  # False if `base_weights` is known to be zero.
+    finest: float = math.inf  # lam's scale starts at lam_0, and follows lam down to this.
 
 
 class Solutions(NamedTuple):
-    """A back end's answer. `gap` is NaN where the features or targets were not finite."""
+    """A back end's answer. `gap` is NaN where the first products were not finite."""
 
     weights: Float[Tensor, "group target column"]
     lam: Float[Tensor, "group target"]
@@ -55,3 +62,7 @@ class Solutions(NamedTuple):
     gap: Float[Tensor, "group target"]
     path_lam: Float[Tensor, "group target knot"]
     path_weights: Float[Tensor, "group target knot column"]
+
+
+# A back end, which also takes the number of knots to record.
+Solver = Callable[[Problems, int], Solutions]

@@ -3,12 +3,24 @@
 No step reads a value back to the host. docs/egd.md derives the events.
 """
 
+import math
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchkrl.lasso.problem import PARALLEL, ROUGH, ROUNDING, SOLVED, Problems, Solutions, Status
+from torchkrl.lasso.problem import (
+    FALL,
+    PARALLEL,
+    ROUGH,
+    ROUNDING,
+    SOLVED,
+    TINY,
+    Problems,
+    Solutions,
+    Status,
+)
 from torchkrl.lasso.torch_factor import Factors, Slots
 
 STEPS_PER_CHECK = 12
@@ -20,16 +32,21 @@ Scalars = Float[Tensor, "problem 1"]
 def solve(problems: Problems, knots: int) -> Solutions:
     """Solve every problem, and record up to `knots` knots of each path."""
     with torch.inference_mode():  # Small operations cost a third less.
-        descents, largest = Descents(problems, knots), 0
+        descents, largest, deep = Descents(problems, knots), 0, 0
         while descents.lam.numel():
             descents.reserve(min(largest + STEPS_PER_CHECK, descents.rank))
             for _ in range(STEPS_PER_CHECK):
                 descents.advance()
-            running, largest = torch.stack([descents.running.sum(), descents.size.max()]).tolist()
+            counts = [descents.running.sum(), descents.size.max(), descents.deep.sum()]
+            running, largest, deep = torch.stack(counts).tolist()
             if not running:
                 break
-        answer = descents.answer()
+        answer = descents.answer(any_deep=deep > 0)
     return Solutions(*(part.unflatten(0, problems.targets.shape[:2]).clone() for part in answer))
+
+
+def _relative(error: Tensor, scale: Tensor) -> Tensor:
+    return (error / scale).nan_to_num_(torch.inf, torch.inf).masked_fill_(scale < TINY, torch.inf)
 
 
 class Descents:
@@ -84,6 +101,11 @@ class Descents:
     def weights(self) -> Columns:
         return self.frozen.scatter_add(1, self.index, self.weight)
 
+    @property
+    def deep(self) -> Tensor:
+        """Where lam is too near zero for a duality gap to mean anything."""
+        return (self.lam < SOLVED * self.lam_0) | (self.lam_0 == 0)
+
     def _stop(self, where: Tensor, status: Status) -> None:
         where = where & self.running
         self.status.masked_fill_(where, status)
@@ -120,6 +142,17 @@ class Descents:
             weight, ends = weight + base.masked_fill(leaving, 0.0), leaving | (velocity * base < 0)
         return (weight / velocity).neg_().clamp_(min=0.0).masked_fill_(~ends, torch.inf)
 
+    def _pause(self, step: Scalars, velocity: Slots, direction: Tensor, slope: Columns) -> Tensor:
+        """Go part of the way where `step` would cost lam its digits, and say which did."""
+        low = FALL * self.lam
+        pauses = self.running & (low > self.problems.finest) & (step > self.lam - low)
+        step = (self.lam - low).masked_fill_(~pauses, 0.0)
+        self.weight.addcmul_(step, velocity)
+        self.correlation.addcmul_(step, slope, value=-1)
+        self.excess -= direction.square().sum(2) * step * (2 * self.lam - step)
+        self.lam = self.lam - step
+        return pauses
+
     def advance(self) -> None:
         """Move each running descent to its next event, and apply that."""
         problems, running = self.problems, self.running
@@ -137,6 +170,9 @@ class Descents:
             speed = direction.square().sum(2)
             needed = self.excess.clamp(min=0.0) / speed.clamp(min=1e-300)
             to_stop = to_floor.fmin(needed / (self.lam + (self.lam.square() - needed).sqrt()))
+        if problems.finest < math.inf:
+            self.resolution = ROUNDING * self.lam.clamp(min=problems.finest).minimum(self.lam_0)
+            running = running ^ self._pause(time.minimum(to_stop), velocity, direction, slope)
         goes_on = running & (time + self.resolution < to_stop)
         held = self.pull != 0
         freed = (self.index == event) & held & goes_on
@@ -157,7 +193,7 @@ class Descents:
             self._stop(stops ^ at_floor, Status.RESIDUAL_RATIO)
         self.lam = torch.where(at_floor, self.floor, self.lam - step)
         self.steps += moves & ((self.size > 0) | (step > self.resolution))
-        self.running = goes_on
+        self.running = self.running ^ at_floor
         if problems.max_active < self.rank:
             self._stop(enters & (self.size == problems.max_active), Status.MAX_ACTIVE)
             enters &= self.running
@@ -179,9 +215,15 @@ class Descents:
         if self.rounds >= problems.max_steps:
             self._stop(self.steps >= problems.max_steps, Status.MAX_STEPS)
         if self.path_lam.shape[1]:
-            self.path_lam.scatter_(1, self.steps, self.lam)
-            knot = self.steps[..., None].expand(-1, -1, self.frozen.shape[1])
-            self.path_weights.scatter_(1, knot, self.weights[:, None])
+            self._record(moves)
+
+    def _record(self, moved: Tensor) -> None:
+        """Write the knot of each descent that has moved to one. The last takes any overflow."""
+        knot = self.steps.clamp(max=self.path_lam.shape[1] - 1)
+        self.path_lam.scatter_(1, knot, self.lam.where(moved, self.path_lam.gather(1, knot)))
+        knot = knot[..., None].expand(-1, -1, self.frozen.shape[1])
+        weights = self.weights[:, None].where(moved[..., None], self.path_weights.gather(1, knot))
+        self.path_weights.scatter_(1, knot, weights)
 
     def _update_gates(
         self, event: Tensor, enters: Tensor, exits: Tensor, offered: Tensor, leaves: Tensor
@@ -196,7 +238,7 @@ class Descents:
             self.frozen.scatter_add_(1, event, -freezes * self.base.gather(1, event))
             self.allowed.scatter_add_(1, event, -freezes)
 
-    def _gap(self) -> tuple[Scalars, Slots]:
+    def _gap(self, any_deep: bool) -> tuple[Scalars, Slots]:
         """`EGDResult.gap`, from a fresh residual that shares no rounding with the descent.
 
         Also how far each active feature's correlation is from where it should be.
@@ -209,18 +251,31 @@ class Descents:
         free = self.weight * self.pull.abs()
         gap = (self.lam * free.abs() - shrink * active * free).sum(1, keepdim=True)
         gap += 0.5 * (1 - shrink).square() * residual.square().sum(1, keepdim=True)
-        gap = gap.abs() / (0.5 * self.targets.square().sum(1, keepdim=True))
-        gap = torch.where(self.lam < SOLVED * self.lam_0, (largest - self.lam) / self.lam_0, gap)
-        gap = gap.nan_to_num(torch.inf, torch.inf).masked_fill(self.lam_0 == 0, 0.0)
+        gap = _relative(gap.abs(), 0.5 * self.targets.square().sum(1, keepdim=True))
+        if any_deep:
+            gap = self._worst_correlation(correlation).where(self.deep, gap)
         drift = active * self.pull.abs() - self.lam * self.pull
         return gap.masked_fill(~self.finite, torch.nan), drift
 
-    def answer(self) -> Solutions:
-        gap, drift = self._gap()
+    def _worst_correlation(self, correlation: Columns) -> Scalars:
+        """The largest error in a correlation, relative to the most that its column could have."""
+        features, weights = self.problems.features, self.weights
+        heights = features.amax(1).maximum(-features.amin(1))[self.group]
+        length = self.targets.abs().sum(1, keepdim=True)
+        most = heights * length
+        scale = (most / self.penalty).minimum(self.lam_0.where(self.lam_0 > 0, torch.inf))
+        on_path = (correlation - self.lam * weights.sign()).abs()
+        errors = on_path.where(weights != 0, (correlation.abs() - self.lam).clamp(min=0.0))
+        errors = _relative(errors, scale).masked_fill(most < TINY, torch.inf)
+        counted = (self.allowed > 0) & (heights > 0) & (length > 0)
+        return errors.where(counted, 0.0).amax(1, keepdim=True)
+
+    def answer(self, any_deep: bool) -> Solutions:
+        gap, drift = self._gap(any_deep)
         if (gap > ROUGH).any():
             before, correction = self.weight, self.factors.direction(drift)[0]
             self.weight = before + correction * ((gap > ROUGH) & (before != 0))
-            polished, _ = self._gap()
+            polished, _ = self._gap(any_deep)
             self.weight, gap = self.weight.where(polished < gap, before), gap.minimum(polished)
         status = self.status.masked_fill(gap > SOLVED, Status.INEXACT)
         lam, steps = self.lam[:, 0], self.steps[:, 0]

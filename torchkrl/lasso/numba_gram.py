@@ -5,15 +5,8 @@ Working from them squares the condition number, so each function says when it ca
 
 import numpy as np
 
-from torchkrl.lasso.numba_linalg import (
-    Indices,
-    Matrix,
-    Vector,
-    combine_rows,
-    compiled,
-    dot,
-    enlarged,
-)
+from torchkrl.lasso import numba_linalg as linalg
+from torchkrl.lasso.numba_linalg import Indices, Matrix, Vector, compiled, dot, in_place
 
 # Below this, a pass over X costs no more than the cache does.
 LEAST_RANK = 32
@@ -53,7 +46,7 @@ def fetch(
     rows, block = len(features), 12 if features.size < WITHIN_REACH else 32
     if used + block > len(cache):
         first = min(rows + block, FIRST_CAPACITY)
-        cache = enlarged(cache, max(2 * len(cache), first), len(places))
+        cache = linalg.enlarged(cache, max(2 * len(cache), first), len(places))
     entries, lives, count, largest = np.empty(rows), np.empty(rows, np.int64), 0, 0.0
     for i in range(rows):
         entries[i] = features[i, column]
@@ -62,7 +55,7 @@ def fetch(
         entries[count], lives[count] = entries[i], i
         count += abs(entries[i]) > NEGLIGIBLE * largest
     if 2 * count <= rows or features.size <= NEAR:
-        combine_rows(cache[used], features, lives[:count], entries)
+        linalg.combine_rows(cache[used], features, lives[:count], entries)
         places[column] = used
         return cache, used + 1
     chosen = nearest_missing(times, places, block)
@@ -75,11 +68,14 @@ def fetch(
     return cache, used + len(chosen)
 
 
-@compiled
-def append_cached(factor: Matrix, active: Indices, products: Vector, column: int) -> bool:
-    """Extend the Cholesky factor by a feature whose row of X'X is `products`."""
-    size = len(active)
-    new = factor[size]
+@in_place
+def append_cached(
+    factor: Matrix, active: Indices, size: int, cache: Matrix, places: Indices, column: int
+) -> bool:
+    """Extend the Cholesky factor by a feature, from its row of X'X."""
+    if size == len(active) or places[column] == MISSING:
+        return False
+    new, products = factor[size], cache[places[column]]
     for i in range(size):
         new[i] = (products[active[i]] - dot(factor[i, :i], new)) / factor[i, i]
     pivot = products[column] - dot(new[:size], new)

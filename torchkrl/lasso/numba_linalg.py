@@ -4,7 +4,7 @@ The active columns are X_A = Q'R. `basis` holds Q, a vector per row. `factor` ho
 its row i is active column i in that basis.
 """
 
-from typing import Any
+from functools import partial
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -16,14 +16,13 @@ Vector = Float[np.ndarray, "entry"]
 Indices = Int[np.ndarray, "entry"]
 Matrix = Float[np.ndarray, "row entry"]
 
+# Reordering sums lets loops vectorise. Full fastmath would also assume that nothing is NaN.
+compiled = partial(njit, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+# For functions that make no array. Counting references to their arguments would add a fifth.
+in_place = partial(compiled, _nrt=False)
 
-def compiled(function: Any, cache: bool = False) -> Any:
-    # Reordering sums lets loops vectorise. Full fastmath would also assume that nothing is NaN.
-    fastmath = {"reassoc", "contract"}
-    return njit(function, nogil=True, error_model="numpy", fastmath=fastmath, cache=cache)
 
-
-@compiled
+@in_place
 def dot(left: Vector, right: Vector) -> float:
     total = 0.0
     for i in range(len(left)):
@@ -31,7 +30,7 @@ def dot(left: Vector, right: Vector) -> float:
     return total
 
 
-@compiled
+@in_place
 def add_rows(out: Vector, matrix: Matrix, rows: Indices, coefficients: Vector) -> None:
     """out += coefficients @ matrix[rows], eight rows a sweep to spare stores."""
 
@@ -52,7 +51,7 @@ def add_rows(out: Vector, matrix: Matrix, rows: Indices, coefficients: Vector) -
             out[j] += first + second + c6 * matrix[r6, j] + c7 * matrix[r7, j]
 
 
-@compiled
+@in_place
 def combine_rows(out: Vector, matrix: Matrix, rows: Indices, coefficients: Vector) -> None:
     """out = coefficients @ matrix[rows]"""
     for j in range(len(out)):
@@ -69,7 +68,7 @@ def enlarged(matrix: Matrix, rows: int, columns: int) -> Matrix:
     return larger
 
 
-@compiled
+@in_place
 def append_column(
     basis: Matrix, factor: Matrix, held: Indices, features: Matrix, column: int, scratch: Vector
 ) -> bool:
@@ -99,7 +98,7 @@ def append_column(
     return True
 
 
-@compiled
+@in_place
 def remove_column(basis: Matrix, factor: Matrix, size: int, position: int) -> None:
     """Close the gap in the factor, and make it triangular again by Givens rotations."""
     for i in range(position, size - 1):
@@ -117,7 +116,7 @@ def remove_column(basis: Matrix, factor: Matrix, size: int, position: int) -> No
             upper[j], lower[j] = cos * first + sin * second, cos * second - sin * first
 
 
-@compiled
+@in_place
 def solve_gram(factor: Matrix, size: int, right: Vector, halfway: Vector, out: Vector) -> None:
     """out = (R'R)^-1 right, by way of halfway = R'^-1 right."""
     for i in range(size):

@@ -168,7 +168,7 @@ class Descents:
         if problems.residual_ratio:
             # Over a step t, |r|^2 falls by speed (lam^2 - (lam - t)^2).
             speed = direction.square().sum(2)
-            needed = self.excess.clamp(min=0.0) / speed.clamp(min=1e-300)
+            needed = (self.excess / speed).masked_fill_(self.excess <= 0, 0.0)
             to_stop = to_floor.fmin(needed / (self.lam + (self.lam.square() - needed).sqrt()))
         if problems.finest < math.inf:
             self.resolution = ROUNDING * self.lam.clamp(min=problems.finest).minimum(self.lam_0)

@@ -1,31 +1,50 @@
 """Checkpoints that releases wrote still open whole."""
 
+import inspect
 import json
 import shutil
 
 import numpy as np
 import pytest
 import torch
+from exported import run_c
 from stored_runs import STORED, answers
 from test_log_learning import slider_log
 
 import torchkrl
 from torchkrl.cli.configs import options
-from torchkrl.training.checkpoint import FORMAT_VERSION
+from torchkrl.records import CLASSES
+from torchkrl.training import checkpoint
 
 FILES = sorted(STORED.glob("*/*.ckpt"))
 
 
-def test_every_format_has_a_checkpoint_of_every_learner():
-    for version in range(1, FORMAT_VERSION + 1):
-        assert {path.stem for path in STORED.glob(f"format{version}/*")} >= set(options("learner"))
+def kinds(value):
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
+    own = {value.get("kind")} if isinstance(value, dict) else set()
+    return own.union(*map(kinds, items))
+
+
+def test_every_format_is_stored_and_the_latest_has_every_learner_and_kind():
+    formats = {f"format{version + 1}" for version in range(checkpoint.FORMAT_VERSION)}
+    assert {path.parent.name for path in FILES} == formats
+    latest = list(STORED.glob(f"format{checkpoint.FORMAT_VERSION}/*.ckpt"))
+    assert {path.stem for path in latest} >= set(options("learner"))
+    concrete = {kind for kind, cls in CLASSES.items() if not inspect.isabstract(cls)}
+    assert kinds([checkpoint.read(path) for path in latest]) >= concrete
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}-{path.stem}")
-def test_a_stored_run_acts_as_it_did_and_trains_on(path, hurry, tmp_path, monkeypatch):
+def test_a_stored_run_acts_as_it_did_exports_and_trains_on(path, hurry, tmp_path, monkeypatch):
     expected = json.loads((path.parent / "answers.json").read_text())[path.stem]
     for name, values in answers(torchkrl.load(path)).items():
-        np.testing.assert_allclose(values, expected[name], 1e-5, 1e-5)
+        np.testing.assert_allclose(values, expected[name], 1e-6, 1e-6)
+    torchkrl.export_policy(path, "c", tmp_path / "policy.c")
+    actions = np.reshape(expected["actions"], (5, -1))
+    points = 0.5 * np.sin(np.arange(5 * torchkrl.load(path).task.observations.size)).reshape(5, -1)
+    np.testing.assert_allclose(
+        run_c(tmp_path / "policy.c", points, len(actions.T)), actions, 0, 1e-4
+    )
     hurry()
     monkeypatch.chdir(tmp_path)
     slider_log(tmp_path / "log.csv")

@@ -1,32 +1,34 @@
 """Immutable dataclasses of tensors, and their form in a checkpoint.
 
-Class and field names are part of the checkpoint format: renaming one needs a migration.
+A record's kind and its field names are part of the checkpoint format. Its class name is not.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, TypeVar, dataclass_transform
 
 T = TypeVar("T")
-_RECORDS: dict[str, type] = {}
+CLASSES: dict[str, type] = {}
 
 
 @dataclass_transform(frozen_default=True)
-def record(kind: type[T]) -> type[T]:
-    _RECORDS[kind.__name__] = kind
-    return dataclasses.dataclass(frozen=True, eq=False)(kind)
+def record(kind: str) -> Callable[[type[T]], type[T]]:
+    def define(cls: type[T]) -> type[T]:
+        CLASSES[kind], cls.kind = cls, kind  # type: ignore[attr-defined]
+        return dataclasses.dataclass(frozen=True, eq=False)(cls)
+
+    return define
 
 
 def pack(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        fields = {
-            field.name: pack(getattr(value, field.name)) for field in dataclasses.fields(value)
-        }
-        return {"record": type(value).__name__, **fields}
+        names = [field.name for field in dataclasses.fields(value)]
+        return {name: pack(getattr(value, name)) for name in ("kind", *names)}
     return [pack(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def unpack(value: Any) -> Any:
-    if isinstance(value, dict) and "record" in value:
-        fields = {name: unpack(item) for name, item in value.items() if name != "record"}
-        return _RECORDS[value["record"]](**fields)
+    if isinstance(value, dict) and "kind" in value:
+        fields = {name: unpack(item) for name, item in value.items() if name != "kind"}
+        return CLASSES[value["kind"]](**fields)
     return [unpack(item) for item in value] if isinstance(value, list) else value

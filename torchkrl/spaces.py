@@ -51,7 +51,7 @@ def embedded_dims(size: int, angles: Sequence[int]) -> list[int]:
     return [*(dim for dim in range(size) if dim not in angles), *angles, *angles]
 
 
-@record
+@record("space")
 class Space:
     """A box of named coordinates. `angles` indexes those that are angles in radians.
 
@@ -85,7 +85,7 @@ class Space:
         return torch.lerp(*self.bounds(uniform.device), uniform)
 
 
-@record
+@record("actions")
 class Actions(Space):
     """A box of actions or, given `choices`, only those rows. `dtype` is what `predict` returns."""
 

@@ -26,7 +26,7 @@ class StateReward(ABC):
         return self.expected(states, torch.zeros_like(states))
 
 
-@record
+@record("gaussian_reward")
 class GaussianReward(StateReward):
     """r(s) = exp(-sum ((s - goal) / width)^2 / 2)"""
 
@@ -41,7 +41,7 @@ class GaussianReward(StateReward):
         return ((error.square() / widening + widening.log()).sum(-1) / -2).exp()
 
 
-@record
+@record("quadratic_reward")
 class QuadraticReward(StateReward):
     """r(s) = -sum ((s - goal) / width)^2. An angle's spread is taken not to reach the far side."""
 
@@ -54,7 +54,7 @@ class QuadraticReward(StateReward):
         return -((error.square() + variance) / tensor(self.width, mean.device).square()).sum(-1)
 
 
-@record
+@record("cosine_reward")
 class CosineReward(StateReward):
     """r(s) = cos(s[angle])"""
 

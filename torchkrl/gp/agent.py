@@ -18,7 +18,7 @@ Observations = Float[Tensor, "point observed"]
 CHUNK = 256
 
 
-@record
+@record("outlook")
 class Outlook:
     """The world as the planner takes it.
 
@@ -45,7 +45,7 @@ class Outlook:
         return outcome
 
 
-@record
+@record("agent")
 class Agent:
     """Outside `home` it acts as at the nearest state inside, where values still have a slope.
 

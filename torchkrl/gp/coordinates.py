@@ -44,7 +44,7 @@ def recognise_pairs(
     return pairs
 
 
-@record
+@record("observer")
 class Coordinates:
     """A state is the observation with each (cosine, sine) pair made one angle, put last."""
 

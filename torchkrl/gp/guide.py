@@ -17,7 +17,7 @@ LEAST_COST = 0.01
 RICCATI_STEPS = 200
 
 
-@record
+@record("quadratic")
 class Quadratic:
     """z' matrix z, for z = ((s - centre) / scale, 1)."""
 

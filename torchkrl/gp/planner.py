@@ -32,7 +32,7 @@ class DivergedError(Exception):
     pass
 
 
-@record
+@record("plan")
 class Plan:
     """`history` has the values at the start and after each iteration.
 

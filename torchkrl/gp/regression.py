@@ -25,7 +25,7 @@ def trend_terms(inputs: Inputs, degree: int) -> Float[Tensor, "point term"]:
     return torch.cat(powers[: degree + 1], -1)
 
 
-@record
+@record("hyperparameters")
 class Hyperparameters:
     """k(x, x') = signal exp(-|(x - x') / lengths|^2 / 2) + sum_i trend_i t_i(x) t_i(x').
 
@@ -45,7 +45,7 @@ class Hyperparameters:
         return (self.trend.shape[1] - 1) // self.lengths.shape[1]
 
 
-@record
+@record("gp")
 class GaussianProcess:
     """Independent GPs, one per output, on the same inputs. Stored data is standardised."""
 

@@ -19,7 +19,7 @@ def best_of(tried: Tried, worths: Float[Tensor, "point tried"]) -> tuple[Chosen,
     return tried.gather(1, index[:, None, None].expand(-1, 1, tried.shape[2]))[:, 0], worth
 
 
-@record
+@record("action_search")
 class Search:
     """Local search alone is not enough: the worth of an action often has several peaks."""
 

@@ -42,7 +42,7 @@ def kronecker_times(matrices: Sequence[Tensor], vector: Float[Tensor, "support"]
     return vector.flatten()
 
 
-@record
+@record("support")
 class Support:
     """`blocks` cover the coordinates of `box` in order. `spacing` is that between neighbours."""
 

@@ -19,7 +19,7 @@ PIT_WIDTH = 0.2
 MOST_PIT_STATES, FEWEST_VOTERS = 1000, 10
 
 
-@record
+@record("half_spaces")
 class Fence:
     """An episode ends past any side, where sign * s[dim] > limit, and then earns `rewards`."""
 
@@ -57,7 +57,7 @@ class Fence:
         return (1 - crossing).prod(1), ending
 
 
-@record
+@record("terminal_vote")
 class Pits:
     """Endings that no side explains, as a kernel vote among the nearby states that were seen."""
 

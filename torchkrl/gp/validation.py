@@ -16,7 +16,7 @@ MOST_ROWS, LONGEST_HORIZON, FEWEST_WINDOWS = 2000, 10, 5
 BLOCKS = 20
 
 
-@record
+@record("model_errors")
 class ModelErrors:
     """Row h of an RMSE is for h + 1 steps ahead. The baseline predicts no change."""
 

@@ -26,7 +26,7 @@ TREND_VARIANCE = 10.0
 SHARP, SMOOTH, GUIDED = (0.8, 0.01), (1.5, 0.1), (3.0, 0.1)
 
 
-@record
+@record("interpolator")
 class Interpolator(ABC):
     """E V(s') = contract(weights(s'), coefficients(V)). Each subclass is one value step."""
 
@@ -81,7 +81,7 @@ class Interpolator(ABC):
         return self._kernel(mean, variance + (self.support.spacing / 2).square())
 
 
-@record
+@record("paper_step")
 class PaperStep(Interpolator):
     """W K^-1 V as printed, with the kernel refitted to each new V."""
 
@@ -95,7 +95,7 @@ class PaperStep(Interpolator):
         return dataclasses.replace(self, lengths=lengths, jitter=PAPER_NOISE / signal)
 
 
-@record
+@record("grid_step")
 class GridStep(Interpolator):
     """A fixed kernel, a state blurred by half the spacing, and rows of W K^-1 that sum to 1."""
 
@@ -110,7 +110,7 @@ class GridStep(Interpolator):
         return [first / contract(factors, self.unit)[:, None], *others]
 
 
-@record
+@record("scattered_step")
 class ScatteredStep(Interpolator):
     """A fixed kernel, plus a quadratic trend that is read at the state's mean.
 
@@ -161,7 +161,7 @@ class ScatteredStep(Interpolator):
         return [torch.cat([*self._kernel(mean, variance), trend, *guess], 1)]
 
 
-@record
+@record("quadratic_step")
 class GuideStep(Interpolator):
     """The value GP's prior mean alone."""
 
@@ -181,7 +181,7 @@ class GuideStep(Interpolator):
         return [self.guide(mean)[:, None]]
 
 
-@record
+@record("safe_step")
 class SafeStep(Interpolator):
     """Weights that sum to 1 and are never negative, so that evaluation cannot diverge."""
 
@@ -227,7 +227,7 @@ def interpolators(
     ]
 
 
-@record
+@record("value_function")
 class ValueFunction:
     interpolator: Interpolator
     values: Values

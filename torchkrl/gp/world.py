@@ -44,7 +44,7 @@ class Outcome(NamedTuple):
         return self._replace(survival=self.survival * goes_on, final=final)
 
 
-@record
+@record("learned_reward")
 class LearnedReward:
     """A GP of r(s, a), held within limits because it can extrapolate wildly.
 
@@ -65,7 +65,7 @@ class LearnedReward:
         return gp.mean(inputs)[:, 0].clamp(max=self.high, min=self.low)
 
 
-@record
+@record("world")
 class World:
     """`dynamics` predicts the change of each coordinate. Only `endings` stop the return."""
 

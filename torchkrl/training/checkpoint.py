@@ -10,9 +10,10 @@ import torch
 
 from torchkrl.errors import InputError
 from torchkrl.training.folder import LAST, write_atomically
+from torchkrl.training.migrations import MIGRATIONS
 
 FORMAT = "torchkrl"
-FORMAT_VERSION = 1
+FORMAT_VERSION = len(MIGRATIONS) + 1
 
 
 def write(path: Path, state: dict[str, Any]) -> None:
@@ -59,4 +60,6 @@ def read(run: str | Path) -> dict[str, Any]:
             f"{path} has checkpoint format {state.get('format_version')}, and this release reads "
             f"up to {FORMAT_VERSION}. Upgrade to a newer torchkrl."
         )
+    for migrate in MIGRATIONS[state["format_version"] - 1 :]:
+        migrate(state)
     return state

@@ -49,7 +49,7 @@ def hill() -> None:
             learner = krl.GPPolicyIteration(value_step=step)
             run = train(learner, krl.ParkOnHill(), 20, transitions=transitions)
             report(f"hill, {step}", run, goal)
-            stable = sum(agent.plan.stable for agent in run.learner.agents)
+            stable = sum(agent.planner.solution.stable for agent in run.learner.agents)
             print(f"  parked {sum(run.measures['parked']):.0f}, stable {stable}", end=", ")
             print(f"at most {max(run.summary['iterations'])} iterations")
 
@@ -59,7 +59,7 @@ def moments() -> None:
     for replica, agent in enumerate(run.learner.agents):
         for start in (START, GOAL):
             mean, variance = run.policy(replica).return_moments(start)
-            returns = model_returns(agent, start, 3000)
+            returns = model_returns(agent.planner, start, 3000)
             print(f"{start}: predicted {mean:.3f} +- {variance**0.5:.3f}", end=", ")
             print(f"rollouts {returns.mean():.3f} +- {returns.std():.3f}", flush=True)
 

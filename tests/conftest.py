@@ -59,8 +59,8 @@ def hurry(monkeypatch):
             "envs.hill.SUBSTEPS": 2,
             "gp.fitting.ROUNDS": 2,
             "gp.fitting.WARM_ROUNDS": 1,
-            "gp.prospects.STEPS": 2,
-            "gp.planning.MOST_PER_AXIS": 7,
+            "learners.gp_prospects.STEPS": 2,
+            "planners.value.policy_iteration.MOST_PER_AXIS": 7,
             "plots.maps.PIXELS": 5,
         }.items():
             monkeypatch.setattr(f"torchkrl.{name}", value)

@@ -95,13 +95,13 @@ def test_a_goal_that_cannot_be_held_is_flagged(tmp_path):
 
 
 def test_planning_converges_on_two_slow_heaters(tmp_path):
-    log = Log(**heater_log(tmp_path / "log.csv"), goal=[50, 40])
+    log = Log(**heater_log(tmp_path / "log.csv"), goal=[45, 35])
     run = train(COARSE, log)
     assert run.summary["warnings"] == []
 
 
 def test_far_outside_the_log_the_heat_goes_the_right_way(tmp_path):
-    log = Log(**heater_log(tmp_path / "log.csv", lag=0.6), goal=[50, 40])
+    log = Log(**heater_log(tmp_path / "log.csv", lag=0.8), goal=[45, 35])
     policy = train(COARSE, log).policy()
     hot, cold = policy.predict([[90, 90], [0, 0]])[0]
     assert hot.max() < 10

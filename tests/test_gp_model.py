@@ -6,10 +6,10 @@ import torch
 from scipy import linalg, stats
 
 from torchkrl import Space
-from torchkrl.gp.coordinates import recognise_pairs
 from torchkrl.gp.fitting import Evidence
-from torchkrl.gp.learning import fit_gp
-from torchkrl.gp.termination import learn_endings
+from torchkrl.gp.training import fit_gp
+from torchkrl.models.observer import recognise_pairs
+from torchkrl.objectives.termination import fit_terminal_sets
 
 ONES = torch.ones(2, dtype=torch.float64)
 
@@ -84,7 +84,7 @@ def test_endings_are_learned_with_their_rewards():
     states, _ = wave(600)
     right, hole = states[:, 0] > 1.5, states.norm(dim=1) < 0.6
     space = Space(["x", "y"], [-9, -9], [9, 9])
-    fence, pits = learn_endings(states, right | hole, (100 * right - 5 * hole).double(), space)
+    fence, pits = fit_terminal_sets(states, right | hole, (100 * right - 5 * hole).double(), space)
     probes = torch.tensor([[1.6, 0], [0, 0], [-1.5, 1.5]], dtype=torch.float64)
     for ending, (where, reward) in ((fence, (0, 100)), (pits, (1, -5))):
         goes_on, earned = ending(probes, 0 * probes + 1e-6)
@@ -96,7 +96,7 @@ def test_rare_endings_survive_among_many_safe_states():
     states, _ = wave(20_000)
     holes = torch.tensor([[0.0, 0.0], [1.0, -1.0], [-1.0, 0.5]], dtype=torch.float64)
     ended = torch.cdist(states, holes).amin(1) < 0.03
-    (pits,) = learn_endings(states, ended, -ended.double(), Space("xy", [-9, -9], [9, 9]))
+    (pits,) = fit_terminal_sets(states, ended, -ended.double(), Space("xy", [-9, -9], [9, 9]))
     assert pits.ended.sum() == ended.sum() > 5
 
 

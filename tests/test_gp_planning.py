@@ -12,11 +12,11 @@ import torchkrl
 from torchkrl import GPOnline, GPPolicyIteration, Gym, InputError, ParkOnHill, Space
 from torchkrl.envs.hill import GOAL, START
 from torchkrl.envs.rewards import CosineReward, GaussianReward, QuadraticReward
-from torchkrl.gp.planner import DivergedError, Planner
-from torchkrl.gp.refit import PAPER_NOISE, negative_log_likelihood
-from torchkrl.gp.search import Search
-from torchkrl.gp.support import Support, contract, dense
-from torchkrl.gp.value import GridStep, PaperStep, interpolators
+from torchkrl.planners.search import ActionSearch
+from torchkrl.planners.value.bellman import Bellman, DivergedError
+from torchkrl.planners.value.interpolation import GridStep, PaperStep, interpolators
+from torchkrl.planners.value.refit import PAPER_NOISE, negative_log_likelihood
+from torchkrl.planners.value.support import Support, contract, dense
 from torchkrl.spaces import Actions
 
 CPU = torch.device("cpu")
@@ -85,19 +85,19 @@ def test_the_direct_solve_agrees_with_iterated_evaluation(step):
 def test_the_action_search_finds_the_higher_of_two_peaks_within_bounds():
     peaks = torch.tensor([[0.337, -0.61], [1.4, 0.2]], dtype=torch.float64)
 
-    def worth(tried):
+    def values_of(tried):
         decoy = ((tried + 0.9).square().sum(-1) * -30).exp()
         return 0.3 * decoy + 1 / (1 + 5 * (tried - peaks[:, None]).square().sum(-1))
 
-    search = Search.over(Actions(("a", "b"), (-1, -1), (1, 1)), 81, 3, CPU)
-    torch.testing.assert_close(search(worth, 2)[0], peaks.clamp(-1, 1), atol=5e-3, rtol=0)
+    search = ActionSearch.over(Actions(("a", "b"), (-1, -1), (1, 1)), 81, 3, CPU)
+    torch.testing.assert_close(search(values_of, 2)[0], peaks.clamp(-1, 1), atol=5e-3, rtol=0)
 
 
 def test_the_papers_step_diverges_on_the_pendulum_and_a_safer_one_takes_over():
     learner = GPPolicyIteration(value_step="paper", support_points=441, planning_actions=9)
     run = train(learner, Gym("Pendulum-v1"), transitions=150, eval_episodes=0)
     assert "diverged with the paper" in run.summary["warnings"][0]
-    assert not isinstance(run.learner.agents[0].interpolator, PaperStep)
+    assert not isinstance(run.learner.agents[0].planner.solution.value.interpolator, PaperStep)
     assert abs(run.policy().value([[1, 0, 0], [-1, 0, 0]])).max() < 17 / (1 - 0.99)
 
 
@@ -105,7 +105,7 @@ def test_a_plan_that_diverges_under_every_step_is_never_handed_back(monkeypatch)
     def diverge(*_):
         raise DivergedError
 
-    monkeypatch.setattr(Planner, "iterate", diverge)
+    monkeypatch.setattr(Bellman, "iterate", diverge)
     with pytest.raises(torchkrl.TorchKRLError, match="diverged under every value step"):
         train(GPPolicyIteration(), ParkOnHill())
 
@@ -124,10 +124,10 @@ def test_the_returns_moments_agree_with_rollouts_of_the_model():
     run = train(learner, ParkOnHill(noise=0.02), transitions=80, eval_episodes=0, seed=2)
     for start in (START, GOAL):
         mean, variance = run.policy().return_moments(start)
-        returns = model_returns(run.learner.agents[0], start, 1000)
+        returns = model_returns(run.learner.agents[0].planner, start, 1000)
         assert mean == pytest.approx(returns.mean().item(), rel=0.1)
         assert np.sqrt(variance) == pytest.approx(returns.std().item(), rel=0.25)
-    assert (run.learner.agents[0].moments.variances >= 0).all()
+    assert (run.learner.agents[0].planner.moments.variances >= 0).all()
 
 
 @pytest.mark.parametrize(
@@ -155,5 +155,7 @@ def test_a_learned_reward_is_smoothed_like_a_known_one():
     learner = GPPolicyIteration(support_points=9, planning_actions=3, acting_actions=3)
     (agent,) = train(learner, Slider, eval_episodes=0).learner.agents
     point = torch.zeros(1, 1, dtype=torch.float64)
-    variance = (0.3 * agent.interpolator.support.spacing) ** 2
-    torch.testing.assert_close(agent.outlook(point, point).reward, -variance, rtol=0.2, atol=0)
+    variance = (0.3 * agent.planner.support.spacing) ** 2
+    torch.testing.assert_close(
+        agent.planner.shaped(point, point).reward, -variance, rtol=0.2, atol=0
+    )

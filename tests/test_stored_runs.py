@@ -42,9 +42,8 @@ def test_a_stored_run_acts_as_it_did_exports_and_trains_on(path, hurry, tmp_path
     torchkrl.export_policy(path, "c", tmp_path / "policy.c")
     actions = np.reshape(expected["actions"], (5, -1))
     points = 0.5 * np.sin(np.arange(5 * torchkrl.load(path).task.observations.size)).reshape(5, -1)
-    np.testing.assert_allclose(
-        run_c(tmp_path / "policy.c", points, len(actions.T)), actions, 0, 1e-4
-    )
+    exported = run_c(tmp_path / "policy.c", points, len(actions.T))
+    np.testing.assert_allclose(exported, actions, 0, 1e-4)
     hurry()
     monkeypatch.chdir(tmp_path)
     slider_log(tmp_path / "log.csv")

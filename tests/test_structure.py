@@ -11,8 +11,31 @@ import torchkrl
 PACKAGE = Path(torchkrl.__file__).parent
 # Each may import from those before it.
 ORDER = [
-    *["errors", "records", "buffers", "streams", "spaces", "components", "lasso", "kernels"],
-    *["envs", "gp", "policies", "learners", "training", "plots", "export", "api", "reproduce"],
+    *[
+        "errors",
+        "records",
+        "buffers",
+        "streams",
+        "spaces",
+        "dynamics",
+        "components",
+        "lasso",
+        "kernels",
+    ],
+    *[
+        "gp",
+        "envs",
+        "models",
+        "objectives",
+        "planners",
+        "policies",
+        "learners",
+        "training",
+        "plots",
+        "export",
+        "api",
+        "reproduce",
+    ],
     *["cli", "__main__"],
 ]
 OWNERS = {
@@ -30,6 +53,7 @@ RELEASED = """
 train resume evaluate load plot export_policy TorchKRLError InputError EGD EGDResult Status
 KernelSet Gaussians Simulator Pendulum ParkOnHill Gym Log Transitions Space Actions Policy
 Controller Learner KernelTD ResidualTD SparseLSTD GridTD KernelQ GPPolicyIteration GPOnline
+load_model PolicyStatus
 """
 
 

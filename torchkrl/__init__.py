@@ -5,13 +5,13 @@ from typing import Any
 
 # Names are imported on first use, so that the command line can answer --help without torch.
 _HOMES = {
-    "api": ["train", "resume", "evaluate", "load", "plot", "export_policy"],
+    "api": ["train", "resume", "evaluate", "load", "load_model", "plot", "export_policy"],
     "errors": ["TorchKRLError", "InputError"],
     "lasso": ["EGD", "EGDResult", "Status"],
     "kernels": ["KernelSet", "Gaussians"],
     "envs": ["Simulator", "Pendulum", "ParkOnHill", "Gym", "Log", "Transitions"],
     "spaces": ["Space", "Actions"],
-    "policies": ["Policy", "Controller"],
+    "policies": ["Policy", "PolicyStatus", "Controller"],
     "learners": [
         "Learner",
         "KernelTD",

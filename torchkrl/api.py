@@ -12,6 +12,7 @@ from torchkrl.envs import Log
 from torchkrl.envs.adapt import as_environment
 from torchkrl.errors import InputError, check_choice, check_count
 from torchkrl.learners import Learner
+from torchkrl.models.model import Model
 from torchkrl.policies import Policy
 from torchkrl.training import checkpoint
 from torchkrl.training.folder import LAST, PREVIOUS, claimed, write_atomically
@@ -105,6 +106,14 @@ def evaluate(
 def load(run: str | Path, replica: int = 0) -> Policy:
     """One replica's policy, on the CPU, from a run folder or a checkpoint file."""
     return Run.open(run, device="cpu").policy(replica)
+
+
+def load_model(run: str | Path, replica: int = 0) -> Model:
+    """The dynamics that one replica of a GP learner has learned, on the CPU."""
+    agent = getattr(load(run, replica).controller, "agents", [None])[0]
+    if agent is None:
+        raise InputError(f"{run} holds no model. Only a GP learner that has trained has one.")
+    return Model(agent.observer, agent.planner.mdp.dynamics)
 
 
 def plot(*runs: str | Path, out: str | Path | None = None) -> list[dict[str, Any]]:

@@ -80,6 +80,10 @@ class Space:
     def clamped(self, points: Float[Tensor, "*batch dim"]) -> Float[Tensor, "*batch dim"]:
         return wrap_axes(points, self.angles).clamp(*self.bounds(points.device))
 
+    def adjust(self, states: Tensor, moved: Tensor, time: int) -> Tensor:
+        """Keeps a rollout inside."""
+        return self.clamped(moved)
+
     def spread(self, uniform: Float[Tensor, "*batch dim"]) -> Float[Tensor, "*batch dim"]:
         """Map points of the unit cube to the space, uniform to uniform."""
         return torch.lerp(*self.bounds(uniform.device), uniform)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkrl.envs.base import Act, Environment, Task
+from torchkrl.envs.base import Act, Environment, Task, stepper
 from torchkrl.envs.gym import Gym
 from torchkrl.errors import InputError
 from torchkrl.spaces import tensor
@@ -56,4 +56,5 @@ def adapted(act: Act, ours: Task, theirs: Task) -> Act:
         choices = tensor(allowed.choices, actions.device)
         return choices[(actions[..., None, :] - choices).abs().sum(-1).argmin(-1)]
 
+    vars(adapted_act)["stepper"] = lambda: adapted(stepper(act), ours, theirs)
     return adapted_act

@@ -23,6 +23,11 @@ Flags = Bool[Tensor, "replica"]
 IN_ENVIRONMENT = "This was raised inside the environment."
 
 
+def stepper(act: Act) -> Act:
+    """`act` for one batch of episodes, from their start. A controller keeps their state in it."""
+    return act.stepper() if hasattr(act, "stepper") else act
+
+
 @dataclass(frozen=True)
 class Task:
     """All that a learner is told. A black box has no `model` (a `Simulator`) and no `reward`."""

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from torchkrl.components import UNSTORED
-from torchkrl.envs.base import Act, Environment, Instances, Measures, Task
+from torchkrl.envs.base import Act, Environment, Instances, Measures, Task, stepper
 from torchkrl.envs.gym_copy import GymCopy
 from torchkrl.envs.gym_instances import GymInstances
 from torchkrl.errors import InputError, check_count, check_flag
@@ -156,7 +156,7 @@ class Gym(Environment):
             for first in range(0, episodes, width):
                 seeds = range(first, min(first + width, episodes))
                 used = [copies[r * width + i] for r in range(replicas) for i in range(len(seeds))]
-                for rewards in _side_by_side(used, seeds, act, device):
+                for rewards in _side_by_side(used, seeds, stepper(act), device):
                     total += rewards.sum(1)
         return {"eval_return": torch.as_tensor(total / episodes, device=device)}
 

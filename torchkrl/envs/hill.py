@@ -8,10 +8,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from torchkrl.dynamics import Controls, States
 from torchkrl.envs.base import Act, Measures
 from torchkrl.envs.integrate import runge_kutta
 from torchkrl.envs.rewards import GaussianReward
-from torchkrl.envs.simulator import Controls, Simulator, States
+from torchkrl.envs.simulator import Simulator
 from torchkrl.errors import InputError, check_choice, check_number
 from torchkrl.spaces import Actions, Space, tensor
 

@@ -10,10 +10,11 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchkrl.dynamics import Controls, States
 from torchkrl.envs.base import Act, Measures
 from torchkrl.envs.integrate import runge_kutta
 from torchkrl.envs.rewards import CosineReward
-from torchkrl.envs.simulator import EVALUATION_SEED, Controls, Simulator, States
+from torchkrl.envs.simulator import EVALUATION_SEED, Simulator
 from torchkrl.errors import check_count
 from torchkrl.spaces import Actions, Space, tensor, wrap
 

@@ -6,23 +6,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
+from torchkrl.dynamics import Numbers, States
 from torchkrl.errors import InputError
 from torchkrl.records import record
 from torchkrl.spaces import tensor, wrap_axes
 
-States = Float[Tensor, "*batch dim"]
-Rewards = Float[Tensor, "*batch"]
-
 
 class StateReward(ABC):
+    """A reward of the state that a step arrives in."""
+
     @abstractmethod
-    def expected(self, mean: States, variance: States) -> Rewards:
+    def expected(self, mean: States, variance: States) -> Numbers:
         """E r(s') for s' ~ N(mean, diag(variance))."""
 
-    def __call__(self, states: States) -> Rewards:
+    def __call__(self, states: States) -> Numbers:
         return self.expected(states, torch.zeros_like(states))
 
 
@@ -34,7 +33,7 @@ class GaussianReward(StateReward):
     width: Sequence[float]
     angles: Sequence[int] = ()
 
-    def expected(self, mean: States, variance: States) -> Rewards:
+    def expected(self, mean: States, variance: States) -> Numbers:
         width = tensor(self.width, mean.device)
         error = wrap_axes(mean - tensor(self.goal, mean.device), self.angles) / width
         widening = 1 + variance / width.square()
@@ -49,7 +48,7 @@ class QuadraticReward(StateReward):
     width: Sequence[float]
     angles: Sequence[int] = ()
 
-    def expected(self, mean: States, variance: States) -> Rewards:
+    def expected(self, mean: States, variance: States) -> Numbers:
         error = wrap_axes(mean - tensor(self.goal, mean.device), self.angles)
         return -((error.square() + variance) / tensor(self.width, mean.device).square()).sum(-1)
 
@@ -60,14 +59,14 @@ class CosineReward(StateReward):
 
     angle: int
 
-    def expected(self, mean: States, variance: States) -> Rewards:
+    def expected(self, mean: States, variance: States) -> Numbers:
         return self(mean) * (variance[..., self.angle] / -2).exp()
 
-    def __call__(self, states: States) -> Rewards:
+    def __call__(self, states: States) -> Numbers:
         return states[..., self.angle].cos()
 
 
-def call_reward(function: Callable[..., Any], states: States, *others: Tensor) -> Rewards:
+def call_reward(function: Callable[..., Any], states: States, *others: Tensor) -> Numbers:
     """A user's reward function of NumPy batches."""
     arrays = (part.cpu().numpy().copy() for part in (states, *others))
     rewards = tensor(np.array(function(*arrays), dtype=float), states.device)

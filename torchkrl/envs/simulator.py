@@ -1,6 +1,5 @@
 """Environments written as batched torch functions, which also serve as a learner's model."""
 
-from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -9,16 +8,23 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from torchkrl.envs.base import Act, Environment, Flags, HeldOut, Instances, Measures, Step, Task
+from torchkrl.dynamics import Controls, Dynamics, Numbers, Prediction, States, rollout
+from torchkrl.envs.base import (
+    Act,
+    Environment,
+    Flags,
+    HeldOut,
+    Instances,
+    Measures,
+    Step,
+    Task,
+    stepper,
+)
 from torchkrl.envs.rewards import StateReward
 from torchkrl.envs.transitions import Transitions
 from torchkrl.errors import InputError
 from torchkrl.spaces import Actions, Space, tensor
 from torchkrl.streams import Streams
-
-States = Float[Tensor, "*batch dim"]
-Controls = Float[Tensor, "*batch action"]
-Rewards = Float[Tensor, "*batch"]
 
 # States given to a controller at once, so that its kernel matrices stay in the CPU's cache.
 CPU_CHUNK = 1000
@@ -28,7 +34,7 @@ HELD_OUT, HELD_OUT_SEED = 1000, 2**63  # Past the seeds that a run accepts.
 
 
 class Rollout(NamedTuple):
-    """After each step."""
+    """The evaluation episodes, after each step."""
 
     states: Float[Tensor, "step replica episode dim"]
     rewards: Float[Tensor, "step replica episode"]
@@ -36,8 +42,8 @@ class Rollout(NamedTuple):
 
 
 @dataclass(eq=False)
-class Simulator(Environment):
-    """Subclasses set the spaces, and give `move` and `reward` for batches that broadcast.
+class Simulator(Environment, Dynamics):
+    """A plant's equations in torch. Subclasses give the spaces, and `move` and `reward` on batches.
 
     Attributes:
         observations: the states, in a finite box.
@@ -56,11 +62,14 @@ class Simulator(Environment):
     fenced: ClassVar[bool] = False
     state_reward: ClassVar[StateReward | None] = None
 
-    @abstractmethod
-    def move(self, states: States, actions: Controls) -> States:
-        """The next states, without noise."""
+    def spaces(self) -> tuple[Space, Actions]:
+        return self.observations, self.actions
 
-    def reward(self, states: States, actions: Controls, next_states: States) -> Rewards:
+    def predict(self, states: States, actions: Controls, epistemic: bool = True) -> Prediction:
+        exact, noise = super().predict(states, actions), self.process_noise or 0.0
+        return exact._replace(variance=exact.variance + tensor(noise, states.device).square())
+
+    def reward(self, states: States, actions: Controls, next_states: States) -> Numbers:
         if self.state_reward is None:
             raise InputError(f"{self.name} needs a `reward` method or a `state_reward`.")
         rewards = self.state_reward(next_states)
@@ -85,7 +94,7 @@ class Simulator(Environment):
 
     def step(
         self, states: States, actions: Controls, normal: States | None = None
-    ) -> tuple[States, Rewards, Bool[Tensor, "*batch"]]:
+    ) -> tuple[States, Numbers, Bool[Tensor, "*batch"]]:
         """Next states, rewards and termination. `normal` draws the process noise, if any."""
         next_states = self.move(states, actions)
         if normal is not None:
@@ -124,17 +133,24 @@ class Simulator(Environment):
 
     def rollout(self, act: Act, replicas: int, episodes: int, device: torch.device) -> Rollout:
         """The evaluation episodes. An episode that has ended keeps its state and earns nothing."""
-        states = self.evaluation_starts(episodes, device).expand(replicas, -1, -1)
-        streams = Streams.seeded(EVALUATION_SEED, states.shape[1], device)
-        chunk = max((CPU_CHUNK if states.is_cpu else GPU_CHUNK) // replicas, 1)
-        alive, steps = torch.ones_like(states[..., 0], dtype=torch.bool), []
-        for time in range(self.horizon):
-            actions = torch.cat([act(part) for part in states.split(chunk, 1)], 1)
-            moved, rewards, terminated = self.step(states, actions, self.draw_noise(streams, time))
-            states = torch.where(alive[..., None], moved, states)
-            rewards, alive = rewards * alive, alive & ~terminated
-            steps.append((states, rewards, alive))
-        return Rollout(*map(torch.stack, zip(*steps, strict=True)))
+        starts = self.evaluation_starts(episodes, device).expand(replicas, -1, -1)
+        streams = Streams.seeded(EVALUATION_SEED, starts.shape[1], device)
+        chunk = max((CPU_CHUNK if starts.is_cpu else GPU_CHUNK) // replicas, 1)
+        steppers = [stepper(act) for _ in starts.split(chunk, 1)]
+
+        def policy(states: States, time: int) -> Controls:
+            parts = zip(steppers, states.split(chunk, 1), strict=True)
+            return torch.cat([step(part) for step, part in parts], 1)
+
+        def adjust(states: States, moved: States, time: int) -> States:
+            if (normal := self.draw_noise(streams, time)) is not None:
+                moved = moved + normal * tensor(self.process_noise, device)
+            return states.where(self.terminal(states)[..., None], moved) if time else moved
+
+        path = rollout(self.move, policy, starts, self.horizon, adjust)
+        states, alive = path.states[1:], ~self.terminal(path.states[1:])
+        rewards = self.reward(path.states[:-1], path.actions, states)
+        return Rollout(states, torch.cat([rewards[:1], rewards[1:] * alive[:-1]]), alive)
 
     def mean_return(self, rewards: Float[Tensor, "step replica episode"]) -> Tensor:
         times = torch.arange(len(rewards), dtype=rewards.dtype, device=rewards.device)

@@ -49,6 +49,11 @@ class Transitions(NamedTuple):
         return cut.map(lambda column: column[kept])
 
     @property
+    def visited(self) -> Float[Tensor, "point dim"]:
+        """One replica's states and next states."""
+        return torch.cat([self.states, self.next_states])
+
+    @property
     def continues(self) -> Bool[Tensor, "replica step"]:
         """Whether the next row is the next step of the same episode."""
         follows = torch.cat([self.valid[..., 1:], torch.zeros_like(self.valid[..., :1])], -1)

@@ -7,12 +7,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from torchkrl.dynamics import rollout
 from torchkrl.errors import InputError
-from torchkrl.gp.coordinates import recognise_pairs
 from torchkrl.gp.subsets import informative_rows, spread_out
 from torchkrl.kernels import Features, Gaussians, KernelExpansion, Scaling
 from torchkrl.lasso import EGD
 from torchkrl.learners.base import Chart, Learner
+from torchkrl.models.observer import recognise_pairs
 from torchkrl.policies import Controller
 from torchkrl.policies.sparse import Bounds, Confined, GreedyQ, SparseActions
 from torchkrl.spaces import Actions, Space
@@ -136,10 +137,9 @@ def _targets(
 def _reached(
     student: Controller, move: Callable[[Tensor, Tensor], Tensor], starts: Observations
 ) -> Observations:
-    path = [starts[spread_out(len(starts), ROLLOUTS, starts.device)]]
-    for _ in range(ROLLOUT_STEPS):
-        path.append(move(path[-1], student(path[-1][None])[0]))
-    states = torch.cat(path[1:])
+    starts = starts[spread_out(len(starts), ROLLOUTS, starts.device)]
+    path = rollout(move, lambda seen, _: student(seen[None])[0], starts, ROLLOUT_STEPS)
+    states = path.states[1:].flatten(0, 1)
     return states[informative_rows(states / (states.std(0) + 1e-300), STATES_PER_ROUND)]
 
 

@@ -1,1 +1,1 @@
-"""GP models of one replica's world, and planning in them. Only `fitting` imports GPyTorch."""
+"""Gaussian process regression. It knows nothing of states and actions."""

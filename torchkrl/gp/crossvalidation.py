@@ -1,4 +1,4 @@
-"""Dynamics for logged data, chosen and calibrated on stretches of time that are left out.
+"""A GP for logged data, chosen and calibrated on stretches of time that are left out.
 
 Under feedback, the errors of neighbouring rows are alike. The marginal likelihood takes that for
 structure, and a GP with short length scales then memorises each trajectory.
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torchkrl.gp.regression import GaussianProcess, Inputs, Outputs
 
+# Enough for a standard error, and each long enough to outlast the likeness of neighbours.
 STRETCHES = 10
 Z_95 = 1.959964
 

@@ -11,15 +11,17 @@ from linear_operator import to_linear_operator
 from torch import Tensor, nn
 
 from torchkrl.gp.minimise import minimise
-from torchkrl.gp.regression import Hyperparameters, Inputs, Outputs, trend_terms
+from torchkrl.gp.regression import GaussianProcess, Hyperparameters, Inputs, Outputs, trend_terms
 from torchkrl.spaces import tensor
 
-# Each tuple is for lengths, signal, trend and noise, in standardised units.
+# Each tuple is for lengths, signal, trend and noise, in standardised units. Past the bounds, a
+# parameter has no more effect and only harms the conditioning.
 LEAST_SIGNAL, LEAST_TREND, HIGH = 1e-6, 1e-8, (100.0, 20.0, 20.0, 2.0)
 # A weak log-normal prior settles what few points leave open.
 PRIOR_MEDIAN, PRIOR_LOG_SD = (3.0, 0.1, 0.03, 1e-3), (1.5, 4.0, 4.0, 6.0)
 # One start believes in a curved function, and one in a trend with noise.
 STARTS = ((1.5, 1.0, 0.03, 1e-3), (4.0, 0.01, 0.3, 0.03))
+# Enough to converge from a fixed start, and from the last fit.
 ROUNDS, WARM_ROUNDS = 40, 12
 
 
@@ -45,6 +47,32 @@ class ExactModel(gpytorch.models.ExactGP):
         covariance = self.local(inputs).to_dense() + self.trend(terms).to_dense()
         mean = covariance.new_zeros(covariance.shape[:-1])
         return gpytorch.distributions.MultivariateNormal(mean, to_linear_operator(covariance))
+
+
+class FittedModel(ExactModel):
+    """A `GaussianProcess` as GPyTorch's, with inputs and targets in their own units."""
+
+    def __init__(self, gp: GaussianProcess) -> None:
+        prior, self.gp = gp.prior, gp
+        targets = gp.targets * gp.target_scale + gp.target_mean
+        with gp.inputs.device:
+            super().__init__(gp.inputs * gp.input_scale + gp.input_mean, targets.T, prior.degree)
+        self.double().eval()
+        self.variance = gp.target_scale.square().clamp(min=1e-100)[:, None]
+        self.local.base_kernel.lengthscale = prior.lengths[:, None]
+        self.local.outputscale = prior.signal * self.variance[:, 0]
+        self.trend.variance = (prior.trend * self.variance)[:, None]
+        self.likelihood.noise = prior.noise[:, None] * self.variance
+
+    def forward(self, inputs: Inputs) -> gpytorch.distributions.MultivariateNormal:
+        centred = super().forward((inputs - self.gp.input_mean) / self.gp.input_scale)
+        return type(centred)(
+            centred.mean + self.gp.target_mean[:, None], centred.lazy_covariance_matrix
+        )
+
+    def __call__(self, *inputs: Inputs) -> gpytorch.distributions.MultivariateNormal:
+        with gpytorch.settings.fast_computations(False, False, False):
+            return super().__call__(*inputs)
 
 
 class Evidence(nn.Module):

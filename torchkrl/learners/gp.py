@@ -1,9 +1,8 @@
-"""The part that the GP learners share: fit a world to all the data, and plan in it."""
+"""What the GP learners share: keep every transition, fit a model and an objective, and report."""
 
 import importlib
-from abc import abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,171 +11,169 @@ from torch import Tensor
 
 from torchkrl.envs import Transitions
 from torchkrl.envs.base import HeldOut
-from torchkrl.errors import InputError, TorchKRLError, check_choice, check_count, check_number
-from torchkrl.gp.agent import Agent
-from torchkrl.gp.findings import report, summarise
-from torchkrl.gp.learning import learn_world
-from torchkrl.gp.outliers import without_outliers
-from torchkrl.gp.planner import VALUE_STEPS, DivergedError
-from torchkrl.gp.planning import MOST_SUPPORT_POINTS, Planning
-from torchkrl.gp.search import Search
-from torchkrl.gp.validation import ModelErrors
-from torchkrl.gp.world import World
+from torchkrl.envs.rewards import call_reward
+from torchkrl.errors import InputError, check_choice, check_count, check_number
 from torchkrl.learners.base import Chart, Learner
-from torchkrl.policies.planned import Planned
+from torchkrl.learners.gp_report import report, summarise
+from torchkrl.models.encoding import Encoding
+from torchkrl.models.gp_dynamics import GPDynamics, fit_dynamics, unless_rare
+from torchkrl.models.observer import Observer
+from torchkrl.models.outliers import without_outliers
+from torchkrl.models.validation import ModelErrors
+from torchkrl.objectives.learned_reward import LearnedReward, fit_reward
+from torchkrl.objectives.objective import Objective
+from torchkrl.objectives.termination import HalfSpaces, fit_terminal_sets
+from torchkrl.planners.base import MDP
+from torchkrl.planners.value.region import planning_box
+from torchkrl.policies.model_based import Agent, ModelBased
 from torchkrl.records import pack, unpack
+from torchkrl.streams import Streams
 
-# A dense matrix of this size squared is kept a few times over.
+# Memory: a dense matrix of this size squared is kept a few times over.
 MOST_MODEL_POINTS = 3000
-MOST_STATE_DIMS, MOST_ACTION_DIMS = 20, 4
-ACTING_REFINEMENTS = 2
+MOST_OBSERVED = 20
 # For tasks that do not discount their own return.
 LONG_HORIZON = 0.99
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class GPLearner(Learner):
-    """docs/configuration.md describes the settings."""
+    """A learner that plans in GP dynamics. docs/configuration.md describes the settings."""
 
     most_transitions = 10_000
+    most_continuous_actions = 4
 
     gamma: float | None = None
-    support: str = "auto"
-    support_points: int | None = 625
-    value_step: str = "stabilised"
-    iterations: int = 10
-    planning_actions: int = 9
-    acting_actions: int = 21
     reward: str = "auto"
     model_points: int = 500
 
     def check(self) -> None:
         if self.gamma is not None:
             check_number("learner.gamma", self.gamma, "[0, 1)")
-        check_choice("learner.support", self.support, ["auto", "grid", "scattered"])
-        check_choice("learner.value_step", self.value_step, VALUE_STEPS)
         check_choice("learner.reward", self.reward, ["auto", "learned"])
-        if self.support_points is not None:
-            check_count("learner.support_points", self.support_points, 9, MOST_SUPPORT_POINTS)
         check_count("learner.model_points", self.model_points, 10, MOST_MODEL_POINTS)
-        check_count("learner.iterations", self.iterations)
-        check_count("learner.planning_actions", self.planning_actions, 3, 1001)
-        check_count("learner.acting_actions", self.acting_actions, 3, 1001)
 
     def build(self) -> None:
         seen, actions, model = self.task.observations, self.task.actions, self.task.model
         continuous = actions.size if actions.choices is None else 0
-        if seen.size > MOST_STATE_DIMS or continuous > MOST_ACTION_DIMS:
+        if seen.size > MOST_OBSERVED or continuous > self.most_continuous_actions:
             raise InputError(
-                f"{self.name} handles up to {MOST_STATE_DIMS} observed and {MOST_ACTION_DIMS} "
-                f"continuous action coordinates, and this task has {seen.size} and {continuous}. "
-                "Use fewer."
+                f"{self.name} handles up to {MOST_OBSERVED} observed and "
+                f"{self.most_continuous_actions} continuous action coordinates, and this task has "
+                f"{seen.size} and {continuous}. Use fewer."
             )
         own = model.discount if model is not None and model.discount < 1 else LONG_HORIZON
-        self.planning = Planning(
-            float(own if self.gamma is None else self.gamma),
-            self.support,
-            self.support_points,
-            self.value_step,
-            self.iterations,
-            Search.over(actions, self.planning_actions, self.refinements, self.device),
-            Search.over(actions, self.acting_actions, ACTING_REFINEMENTS, self.device),
-            seen if model is not None else None,
-        )
-        self.planning.check_memory(self._fewest_dims())
+        self.discount = float(own if self.gamma is None else self.gamma)
         self.data = Transitions.empty(self.replicas, seen.size, actions.size, self.device)
         self.agents: list[Agent | None] = [None] * self.replicas
         self.errors: ModelErrors | None = None  # Of replica 0, once the run has finished.
 
-    @property
-    def refinements(self) -> int:
-        """Gradient steps on the action at each support point, in each sweep."""
-        return 0
-
-    def _fewest_dims(self) -> int:
-        """Coordinates of the state, if all columns that could be a cosine and a sine are."""
-        seen = self.task.observations
-        if self.task.model is not None:
-            return seen.size
-        bounded = [max(-low, high) < 2 for low, high in zip(seen.low, seen.high, strict=True)]
-        declared = {dim for pair in seen.pairs for dim in pair}
-        lines = set(range(seen.size)) - set(seen.angles)
-        could = sum(bounded[dim] or dim in declared or self.task.logged for dim in lines)
-        return seen.size - could // 2
-
     def warm_up(self) -> None:
         importlib.import_module("torchkrl.gp.fitting")
 
-    def update(self, transitions: Transitions) -> None:
+    def remember(self, transitions: Transitions) -> Iterator[tuple[int, Observer, Transitions]]:
+        """Each replica that has new rows, with its observer and all its data as states."""
         data = self.data = Transitions.join([self.data, transitions])
         # After a resume on hardware, the new rows do not follow on from the old.
         data.truncated[:, :-1] |= (data.next_states[:, :-1] != data.states[:, 1:]).any(-1)
         for replica in transitions.valid.any(1).nonzero()[:, 0].tolist():
-            try:
-                self.learn(replica, without_outliers(self.data.replica(replica)))
-            except DivergedError:
-                raise TorchKRLError(
-                    "Planning diverged under every value step, so the model's predictions are not "
-                    "finite. Check the scale of the rewards and observations."
-                ) from None
+            rows = without_outliers(data.replica(replica))
+            observer = Observer.of(self.task, rows)
+            yield replica, observer, observer.transitions(rows)
 
-    def fit(self, data: Transitions, previous: World | None = None) -> World:
-        known = self.task.reward if self.reward == "auto" else None
-        return learn_world(self.task, data, known, self.model_points, previous)
+    def previous(self, replica: int, observer: Observer) -> Any:
+        """The replica's last planner, if its states mean the same."""
+        agent = self.agents[replica]
+        return agent.planner if agent and agent.observer.pairs == observer.pairs else None
 
-    @abstractmethod
-    def learn(self, replica: int, data: Transitions) -> None:
-        """Make this replica's agent from all its data."""
+    def fit_dynamics(
+        self, observer: Observer, data: Transitions, previous: GPDynamics | None = None
+    ) -> GPDynamics:
+        if self.task.model is not None and self.task.model.fenced:  # Its law holds past its box.
+            data = data._replace(terminated=torch.zeros_like(data.terminated))
+        encoding = Encoding(observer.space, self.task.actions)
+        return fit_dynamics(encoding, data, self.model_points, self.task.logged, previous)
 
-    def controller(self, replica: int | None = None) -> Planned:
+    def fit_objective(
+        self,
+        observer: Observer,
+        dynamics: GPDynamics,
+        data: Transitions,
+        streams: Streams,
+        previous: Objective | None = None,
+    ) -> Objective:
+        """Learn whichever of the reward and the terminal sets the task does not state."""
+        task, space, encoding = self.task, observer.space, dynamics.encoding
+        sets = (
+            HalfSpaces.around(space, data.states)
+            if task.model is not None and task.model.fenced
+            else fit_terminal_sets(data.next_states, data.terminated, data.rewards, space)
+        )
+        if task.reward is not None and self.reward == "auto":
+            return Objective(space, observer.goal_in_states(task.reward), sets)
+        rows, old = data.rows(unless_rare(~data.terminated)), previous and previous.reward
+        reward = fit_reward(encoding, *rows[:3], self.model_points, old)
+        objective = Objective(space, reward, sets)
+        if task.reward_function is None:
+            return objective
+        box = planning_box(space, data.next_states, objective)
+        return replace(objective, reward=self._copy_reward(observer, dynamics, box, streams))
+
+    def _copy_reward(
+        self, observer: Observer, dynamics: GPDynamics, box: Any, streams: Streams
+    ) -> LearnedReward:
+        """Learn a Python function all over the planning box, so that the policy can be stored."""
+        rows, actions = self.model_points, self.task.actions
+        states = box.spread(streams.uniform("reward state", 0, rows, box.size)[0])
+        chosen = actions.spread(streams.uniform("reward action", 0, rows, actions.size)[0])
+        after = observer.observe(observer.space.clamped(dynamics.move(states, chosen)))
+        assert self.task.reward_function is not None
+        rewards = call_reward(self.task.reward_function, observer.observe(states), chosen, after)
+        return fit_reward(dynamics.encoding, states, chosen, rewards, rows)
+
+    def refit(self, replica: int, observer: Observer, data: Transitions) -> MDP:
+        """The model and the objective, starting from the replica's last."""
+        old = (planner := self.previous(replica, observer)) and planner.mdp
+        dynamics = self.fit_dynamics(observer, data, old and old.dynamics)
+        streams = self.streams[replica]
+        objective = self.fit_objective(observer, dynamics, data, streams, old and old.objective)
+        return MDP(dynamics, objective, self.discount)
+
+    def controller(self, replica: int | None = None) -> ModelBased:
         agents = self.agents if replica is None else [self.agents[replica]]
-        return Planned(agents, self.planning.acting.options[0])
+        return ModelBased(agents, self.task.actions.options(3, self.device)[0])
 
     def feature_counts(self) -> Int[Tensor, "replica"]:
-        counts = [len(agent.plan.value.values) if agent else 0 for agent in self.agents]
+        counts = [len(agent.planner.region()[1]) if agent else 0 for agent in self.agents]
         return torch.tensor(counts, device=self.device)
 
     def chart(self, replica: int) -> Chart | None:
         if (agent := self.agents[replica]) is None:
             return None
-        support = agent.interpolator.support
-        world, coordinates = agent.world, agent.world.coordinates
+        observer, (box, points) = agent.observer, agent.planner.region()
 
         def move(observations: Tensor, actions: Tensor) -> Tensor:
-            mean = world(coordinates.states(observations), actions, sure=True).mean
-            return coordinates.observe(support.box.clamped(mean))
+            moved = agent.planner.mdp.dynamics.move(observer.states(observations), actions)
+            return observer.observe(box.clamped(moved))
 
-        return Chart(support.box, support.points, coordinates.observe, support.points, move)
+        return Chart(box, points, observer.observe, points, move)
 
     def findings(self, held_out: Callable[[], HeldOut | None]) -> dict[str, Any]:
-        held = held_out()
+        held, logged = held_out(), self.task.logged
         reports = {
-            replica: report(agent, self.data.replica(replica), held, self.fit, self.task.logged)
+            replica: report(agent, self.data.replica(replica), held, self.fit_dynamics, logged)
             for replica, agent in enumerate(self.agents)
             if agent
         }
         self.errors = reports[0].errors if 0 in reports else None
-        agents = [agent for agent in self.agents if agent]
-        return {
-            "iterations": [len(agent.plan.history) - 1 for agent in agents],
-            "model_rows": [len(agent.world.dynamics.inputs) for agent in agents],
-            **summarise(list(reports.values())),
-            "warnings": [
-                f"Replica {replica}: " * (self.replicas > 1) + warning
-                for replica, each in reports.items()
-                for warning in each.warnings
-            ],
-        }
+        return summarise(reports, self.replicas)
 
     def warnings(self, findings: dict[str, Any]) -> list[str]:
         return findings.get("warnings", [])
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {
-            "data": self.data._asdict(),
-            "agents": pack(self.agents),
-            "errors": pack(self.errors),
-        }
+        stored = {"agents": pack(self.agents), "errors": pack(self.errors)}
+        return {"data": self.data._asdict(), **stored}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self.data, self.agents = Transitions(**state["data"]), unpack(state["agents"])

@@ -1,7 +1,5 @@
 """GP policy iteration while acting: the online algorithm that Rasmussen and Kuss left open."""
 
-import contextlib
-import dataclasses
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,18 +8,14 @@ from torch import Tensor
 
 from torchkrl.envs import Transitions
 from torchkrl.errors import check_count, check_number
-from torchkrl.gp.agent import Agent
-from torchkrl.gp.curiosity import bonus
-from torchkrl.gp.planner import DivergedError
-from torchkrl.learners.gp import GPLearner
+from torchkrl.learners.gp_value import GPValueLearner
+from torchkrl.planners.value.exploration import exploring
+from torchkrl.policies.model_based import Agent, ModelBased
 from torchkrl.records import pack, unpack
-
-# Sweeps for the exploring plan, which starts from the greedy one and need not be exact.
-EXPLORING_ITERATIONS = 4
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class GPOnline(GPLearner):
+class GPOnline(GPValueLearner):
     """Act at random, then refit and replan at intervals. Data comes from a second, curious plan."""
 
     name = "gp_online"
@@ -49,29 +43,23 @@ class GPOnline(GPLearner):
         self, observations: Float[Tensor, "replica dim"], clock: int
     ) -> Float[Tensor, "replica action"]:
         space, actions = self.task.actions, self.random_actions(clock)
-        planned = actions.clone()
-        for replica, explorer in enumerate(self.explorers):
-            if explorer is not None:
-                planned[replica] = explorer.act(observations[replica, None])[0]
+        planned = ModelBased(self.explorers, actions[:, None])(observations[:, None])[:, 0]
         if space.choices is not None:
             return self.sometimes_random(planned, self.action_noise / 2, clock)
         low, high = space.bounds(self.device)
         noise = self.streams.normal("explore", clock, space.size) * (high - low) / 2
         return (planned + self.action_noise * noise).clamp(low, high)
 
-    def learn(self, replica: int, data: Transitions) -> None:
-        previous = self.agents[replica]
-        world = self.fit(data, previous.world if previous else None)
-        agent, planner = self.planning.agent(world, data, self.streams[replica], previous=previous)
-        self.agents[replica] = agent
-        value = agent.plan.value
-        extra = bonus(world, planner, agent.plan, world.coordinates.states(data.next_states))
-        with contextlib.suppress(DivergedError):  # The greedy plan then explores, by its noise.
-            value, *_ = planner.iterate(
-                value.interpolator, EXPLORING_ITERATIONS, value.values, extra
-            )
-        curious = dataclasses.replace(agent.plan, value=value)
-        self.explorers[replica] = dataclasses.replace(agent, plan=curious, search=planner.search)
+    def update(self, transitions: Transitions) -> None:
+        planning = self.planning
+        for replica, observer, data in self.remember(transitions):
+            mdp, previous = self.refit(replica, observer, data), self.previous(replica, observer)
+            support = planning.support(mdp, data, self.streams[replica])
+            bellman = planning.bellman(mdp, support, data)
+            solution = planning.solve(bellman, data, previous and previous.value(support.points))
+            greedy = planning.greedy(mdp, bellman, solution, data)
+            self.agents[replica] = Agent(observer, greedy)
+            self.explorers[replica] = Agent(observer, exploring(greedy, bellman, data.next_states))
 
     def get_extra_state(self) -> dict[str, Any]:
         return super().get_extra_state() | {"explorers": pack(self.explorers)}

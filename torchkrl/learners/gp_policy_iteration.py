@@ -9,17 +9,19 @@ from torch import Tensor
 
 from torchkrl.envs import Transitions
 from torchkrl.errors import check_number
-from torchkrl.gp.learning import with_reward_function
-from torchkrl.learners.gp import GPLearner
+from torchkrl.learners.gp_value import GPValueLearner
+from torchkrl.planners.base import MDP
+from torchkrl.policies.model_based import Agent
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class GPPolicyIteration(GPLearner):
-    """Fit the world to uniform samples of a simulator, random actions or a log, and plan once."""
+class GPPolicyIteration(GPValueLearner):
+    """Fit a model to uniform samples of a simulator, random actions or a log, and plan once."""
 
     name = "gp_policy_iteration"
     default_budget: ClassVar[dict[str, int]] = {"transitions": 50}
     offline = True
+    refinements = 1
 
     support_points: int | None = None
     planning_actions: int = 41
@@ -31,10 +33,6 @@ class GPPolicyIteration(GPLearner):
         check_number("learner.pessimism", self.pessimism, "[0, inf)")
 
     @property
-    def refinements(self) -> int:
-        return 1
-
-    @property
     def steps_per_update(self) -> int:
         return sys.maxsize
 
@@ -43,11 +41,19 @@ class GPPolicyIteration(GPLearner):
     ) -> Float[Tensor, "replica action"]:
         return self.random_actions(clock)
 
-    def learn(self, replica: int, data: Transitions) -> None:
-        world, streams = self.fit(data), self.streams[replica]
-        if self.task.reward_function is not None:
-            world = with_reward_function(
-                world, self.task.reward_function, data, self.model_points, streams
+    def update(self, transitions: Transitions) -> None:
+        planning, pessimism = self.planning, self.pessimism if self.task.logged else 0.0
+        for replica, observer, data in self.remember(transitions):
+            streams = self.streams[replica]
+            # 1. Identify the system: a GP for each coordinate of the state.
+            dynamics = self.fit_dynamics(observer, data)
+            mdp = MDP(
+                dynamics, self.fit_objective(observer, dynamics, data, streams), self.discount
             )
-        distrust = self.pessimism if self.task.logged else 0.0
-        self.agents[replica], _ = self.planning.agent(world, data, streams, distrust=distrust)
+            # 2. Choose the support points, and predict the step from each.
+            support = planning.support(mdp, data, streams)
+            bellman = planning.bellman(mdp, support, data, pessimism)
+            # 3. From V = r, improve the policy and solve for its values until they are stable.
+            solution = planning.solve(bellman, data)
+            # 4. Act greedily on the value GP.
+            self.agents[replica] = Agent(observer, planning.greedy(mdp, bellman, solution, data))

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from torchkrl.envs import Transitions
 from torchkrl.errors import InputError, check_count, check_number
-from torchkrl.gp.support import Support
 from torchkrl.kernels import Gaussians, KernelSet
 from torchkrl.learners.descent import bellman_columns, check_kernel
 from torchkrl.learners.lookahead import LookaheadLearner
+from torchkrl.planners.value.support import Support
 
 MOST_FEATURES = 20_000
 

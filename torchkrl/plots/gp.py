@@ -1,4 +1,4 @@
-"""Figures of a GP agent: its values, its plan, and how far its model can be trusted."""
+"""Figures of a GP learner: its values, its plan, and how far its model can be trusted."""
 
 import math
 
@@ -6,18 +6,19 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from torchkrl.gp.agent import Agent
-from torchkrl.gp.validation import ModelErrors
 from torchkrl.learners.base import Chart
+from torchkrl.models.validation import ModelErrors
+from torchkrl.planners.value.planner import ValuePlanner
 from torchkrl.plots.canvas import array, panels
 from torchkrl.plots.maps import sample, show
+from torchkrl.spaces import wrap_axes
 
 MOST_ITERATIONS_SHOWN, MOST_ARROWS = 6, 700
 
 
-def value_by_iteration(agent: Agent) -> Figure:
+def value_by_iteration(planner: ValuePlanner) -> Figure:
     """At the support points of a two-dimensional task."""
-    support, history = agent.plan.value.interpolator.support, array(agent.plan.history)
+    support, history = planner.support, array(planner.solution.history)
     shown = sorted({*range(min(len(history), MOST_ITERATIONS_SHOWN - 1)), len(history) - 1})
     figure, axes = panels(3, math.ceil(len(shown) / 3), sharex=True, sharey=True)
     x, y = array(support.points).T
@@ -32,18 +33,18 @@ def value_by_iteration(agent: Agent) -> Figure:
     return figure
 
 
-def transition_diagram(agent: Agent) -> Figure:
-    support = agent.plan.value.interpolator.support
+def transition_diagram(planner: ValuePlanner) -> Figure:
+    support = planner.support
     points = support.points[:: math.ceil(len(support) / MOST_ARROWS)]
-    actions = agent.greedy(points)
-    mean, _ = agent.world.next_state(points, actions)
-    survival = array(agent.world(points, actions).survival)
+    actions = planner.greedy(points)
+    steps = wrap_axes(planner.mdp.dynamics.move(points, actions) - points, support.box.angles)
+    survival = array(planner.mdp(points, actions).survival)
     figure, (axes,) = panels()
     figure.set_size_inches(7, 5.5)
-    (x, y), (dx, dy), on = array(points).T, array(mean - points).T, survival >= 0.5
+    (x, y), (dx, dy), on = array(points).T, array(steps).T, survival >= 0.5
     style = {"angles": "xy", "scale_units": "xy", "scale": 1, "width": 0.0025, "cmap": "coolwarm"}
     arrows = axes.quiver(x[on], y[on], dx[on], dy[on], array(actions)[on, 0], **style)
-    figure.colorbar(arrows, label=agent.world.coordinates.actions.names[0])
+    figure.colorbar(arrows, label=planner.mdp.dynamics.spaces()[1].names[0])
     if not on.all():
         axes.plot(x[~on], y[~on], "kx", ms=3, label="the episode likely ends")
         figure.legend(loc="outside lower center")
@@ -52,8 +53,8 @@ def transition_diagram(agent: Agent) -> Figure:
     return figure
 
 
-def return_distribution(agent: Agent, chart: Chart) -> Figure:
-    moments = sample(chart, lambda row: agent.return_moments(row[0])[None])
+def return_distribution(planner: ValuePlanner, chart: Chart) -> Figure:
+    moments = sample(chart, lambda row: planner.return_moments(row[0])[None])
     figure, (mean, deviation) = panels(2)
     show(mean, chart, moments[..., 0], "mean")
     show(deviation, chart, moments[..., 1].sqrt(), "standard deviation", cmap="magma")

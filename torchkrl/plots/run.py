@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from torchkrl.envs import ParkOnHill
 from torchkrl.learners.gp import GPLearner
+from torchkrl.planners.value.planner import ValuePlanner
 from torchkrl.plots import gp
 from torchkrl.plots.canvas import save
 from torchkrl.plots.curves import best_measure, curve
@@ -28,11 +29,11 @@ def figures(run: Run) -> Iterator[tuple[str, Figure]]:
     if isinstance(run.env, ParkOnHill):
         yield "hill", car_path(run.env, learner)
     if isinstance(learner, GPLearner) and (agent := learner.agents[0]):
-        if chart.space.size == 2:
-            yield "value_by_iteration", gp.value_by_iteration(agent)
-            yield "transitions", gp.transition_diagram(agent)
+        if chart.space.size == 2 and isinstance(planner := agent.planner, ValuePlanner):
+            yield "value_by_iteration", gp.value_by_iteration(planner)
+            yield "transitions", gp.transition_diagram(planner)
             if learner.task.model is not None:
-                yield "return_distribution", gp.return_distribution(agent, chart)
+                yield "return_distribution", gp.return_distribution(planner, chart)
         if learner.errors is not None:
             yield "model_report", gp.model_report(learner.errors, list(chart.space.names))
 

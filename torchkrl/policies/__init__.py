@@ -2,6 +2,6 @@
 
 from torchkrl.policies.controller import Controller
 from torchkrl.policies.lookahead import Lookahead
-from torchkrl.policies.policy import Policy
+from torchkrl.policies.policy import Policy, PolicyStatus
 
-__all__ = ["Controller", "Lookahead", "Policy"]
+__all__ = ["Controller", "Lookahead", "Policy", "PolicyStatus"]

@@ -1,19 +1,26 @@
 """What every learner produces."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
-from jaxtyping import Float
+import torch
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from torchkrl.errors import InputError
 
 Observations = Float[Tensor, "replica point dim"]
 Chosen = Float[Tensor, "replica point action"]
+State = Float[Tensor, "replica point entry"]
 Values = Float[Tensor, "replica point"]
 
 
 class Controller(nn.Module, ABC):
-    """A deterministic policy for each of its replicas, in the environment's own units."""
+    """A deterministic policy for each of its replicas, in the environment's own units.
+
+    One that remembers keeps nothing in itself: `advance` takes its state and hands it back.
+    `forward` is then the first action of an episode.
+    """
 
     @abstractmethod
     def forward(self, observations: Observations) -> Chosen: ...
@@ -21,6 +28,35 @@ class Controller(nn.Module, ABC):
     @abstractmethod
     def value(self, observations: Observations) -> Values:
         """The learner's own estimate of the discounted return."""
+
+    def initial_state(self, observations: Observations) -> State:
+        return observations[..., :0]
+
+    def advance(self, observations: Observations, state: State) -> tuple[Chosen, State]:
+        return self(observations), state
+
+    def stepper(self) -> Callable[..., Chosen]:
+        """A function of observations that keeps the state, and resets it where `starting`."""
+        state = None
+
+        def step(observations: Observations, starting: Tensor | None = None) -> Chosen:
+            nonlocal state
+            if state is None:
+                state = self.initial_state(observations)
+            elif starting is not None:
+                state = self.initial_state(observations).where(starting[..., None], state)
+            actions, state = self.advance(observations, state)
+            return actions
+
+        return step
+
+    def expected_next(self, observations: Observations, actions: Chosen) -> Observations | None:
+        """The next observations, if the controller has a model."""
+        return None
+
+    def is_outside(self, observations: Observations) -> Bool[Tensor, "replica point"]:
+        """Where an observation is far from all that the controller learned from."""
+        return torch.zeros_like(observations[..., 0], dtype=torch.bool)
 
     def return_moments(self, observations: Observations) -> Float[Tensor, "replica point 2"]:
         """The mean and the variance of the discounted return."""

@@ -24,8 +24,11 @@ class Lookahead(Controller):
     def forward(self, observations: Observations) -> Chosen:
         next_states, rewards, terminated = self.model.step(observations[:, :, None], self.options)
         future = self.values(next_states.flatten(1, 2)).reshape(rewards.shape)
-        worth = torch.add(rewards, future.masked_fill(terminated, 0.0), alpha=self.gamma)
-        return self.options[worth.argmax(-1)]
+        action_values = torch.add(rewards, future.masked_fill(terminated, 0.0), alpha=self.gamma)
+        return self.options[action_values.argmax(-1)]
+
+    def expected_next(self, observations: Observations, actions: Chosen) -> Observations:
+        return self.model.move(observations, actions)
 
     def value(self, observations: Observations) -> Values:
         return self.values(observations)[..., 0]

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from torchkrl.envs import hill
-from torchkrl.gp.validation import model_errors
+from torchkrl.models.validation import model_errors
 from torchkrl.plots import gp
 from torchkrl.plots.hill import car_path
 from torchkrl.reproduce.claims import Claim, at_most
@@ -26,10 +26,10 @@ def figures(folder: Path) -> Iterator[tuple[str, Figure]]:
     """Of the replica with the median return."""
     run: Any = Run.open(folder / "paper", device="cpu")
     replica = int(np.argsort(run.summary["eval_return"])[run.learner.replicas // 2])
-    agent = run.learner.agents[replica]
+    planner = run.learner.agents[replica].planner
     yield "1_hill", car_path(run.env, run.learner, replica)
-    yield "2_value_by_iteration", gp.value_by_iteration(agent)
-    yield "3_transitions", gp.transition_diagram(agent)
+    yield "2_value_by_iteration", gp.value_by_iteration(planner)
+    yield "3_transitions", gp.transition_diagram(planner)
 
 
 def claims(folder: Path) -> list[Claim]:
@@ -37,7 +37,8 @@ def claims(folder: Path) -> list[Claim]:
     for name, label in LABELS.items():
         run: Any = Run.open(folder / name, device="cpu")
         agents, held_out = run.learner.agents, run.env.held_out(run.device).test
-        errors = np.array([model_errors(a.world, held_out).rmse[0].numpy() for a in agents])
+        models = [agent.planner.mdp.dynamics for agent in agents]
+        errors = np.array([model_errors(model, held_out).rmse[0].numpy() for model in models])
         paths = run.env.rollout(run.learner.controller(), len(agents), 1, run.device).states
         near = (paths[:, :, 0, 0] - tensor(hill.GOAL[0], run.device)).abs() <= hill.TARGET_RADIUS
         arrival = (near.cumsum(0) == 0).sum(0).numpy() + 1.0

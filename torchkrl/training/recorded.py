@@ -11,8 +11,8 @@ from torchkrl.envs import Log, Task, Transitions
 from torchkrl.envs.base import HeldOut
 from torchkrl.errors import InputError, check_choice
 from torchkrl.gp.subsets import MOST_CANDIDATES, spread_out
-from torchkrl.gp.validation import split_blocks
 from torchkrl.learners import Learner
+from torchkrl.models.validation import split_blocks
 from torchkrl.training.settings import Settings
 from torchkrl.training.sources import Source
 

@@ -55,11 +55,15 @@ class RolloutsWithTrials(Rollouts):
             self._begin_trial(self.within_budget())
         if not self.trial_goal.any():
             return False
-        controller = learner.controller()
+        step = learner.controller().stepper()
+
+        def act(seen: Tensor, clock: int) -> Tensor:
+            return step(seen[:, None], self.ages[:, None] == 0)[:, 0]
+
         while (active := self.within_budget() & (self.episodes < self.trial_goal)).any():
             if interrupted():
                 return False
-            self.step(instances, lambda seen, _: controller(seen[:, None])[:, 0], active)
+            self.step(instances, act, active)
 
         whole = (self.trial_goal > 0) & (self.episodes >= self.trial_goal)
         returns = (self.return_sums - self.sums_before) / self.settings.trial_episodes

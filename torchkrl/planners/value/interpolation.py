@@ -11,19 +11,28 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from torchkrl.gp.guide import Quadratic
-from torchkrl.gp.refit import PAPER_NOISE, refit
-from torchkrl.gp.support import Factors, States, Support, contract, dense, kronecker_times
+from torchkrl.planners.value.quadratic import Quadratic
+from torchkrl.planners.value.refit import PAPER_NOISE, refit
+from torchkrl.planners.value.support import (
+    Factors,
+    States,
+    Support,
+    contract,
+    dense,
+    kronecker_times,
+)
 from torchkrl.records import record
 from torchkrl.spaces import embed_angles
 
 Values = Float[Tensor, "support"]
 
+VALUE_STEPS = ("paper", "stabilised", "safe")
+# The paper's noise variance, for a signal variance of 1.
 GRID_JITTER = 1e-4
 # The prior variance of each quadratic term, over that of the kernel.
 TREND_VARIANCE = 10.0
-# Kernel lengths in spacings, each with its jitter: two for any task, and one beside a guide.
-SHARP, SMOOTH, GUIDED = (0.8, 0.01), (1.5, 0.1), (3.0, 0.1)
+# Kernel lengths in spacings, each with its jitter: two for any task, and one beside a prior mean.
+SHARP, SMOOTH, WITH_PRIOR = (0.8, 0.01), (1.5, 0.1), (3.0, 0.1)
 
 
 @record("interpolator")
@@ -77,7 +86,7 @@ class Interpolator(ABC):
     def _kernel(self, mean: States, variance: States) -> Factors:
         return self.support.expected_kernel(self.support.box.clamped(mean), variance, self.lengths)
 
-    def _blurred_kernel(self, mean: States, variance: States) -> Factors:
+    def _smoothed_kernel(self, mean: States, variance: States) -> Factors:
         return self._kernel(mean, variance + (self.support.spacing / 2).square())
 
 
@@ -97,7 +106,7 @@ class PaperStep(Interpolator):
 
 @record("grid_step")
 class GridStep(Interpolator):
-    """A fixed kernel, a state blurred by half the spacing, and rows of W K^-1 that sum to 1."""
+    """A fixed kernel, a state smoothed by half the spacing, and rows of W K^-1 that sum to 1."""
 
     step = "stabilised"
 
@@ -106,7 +115,7 @@ class GridStep(Interpolator):
         return self.coefficients(torch.ones_like(self.support.points[:, 0]))
 
     def weights(self, mean: States, variance: States) -> Factors:
-        first, *others = factors = self._blurred_kernel(mean, variance)
+        first, *others = factors = self._smoothed_kernel(mean, variance)
         return [first / contract(factors, self.unit)[:, None], *others]
 
 
@@ -121,11 +130,11 @@ class ScatteredStep(Interpolator):
     step = "stabilised"
     direct = False
 
-    guide: Quadratic | None  # The GP's prior mean.
+    prior: Quadratic | None  # The GP's prior mean.
 
     @property
     def extrapolates(self) -> bool:
-        return self.guide is not None
+        return self.prior is not None
 
     @cached_property
     def frame(self) -> tuple[Tensor, Tensor]:
@@ -139,9 +148,9 @@ class ScatteredStep(Interpolator):
         return torch.cat([torch.ones_like(linear[:, :1]), linear, *products], 1)
 
     @cached_property
-    def guessed(self) -> Values:
-        assert self.guide is not None
-        return self.guide(self.support.points)
+    def prior_values(self) -> Values:
+        assert self.prior is not None
+        return self.prior(self.support.points)
 
     @cached_property
     def solver(self) -> Float[Tensor, "coefficient support"]:
@@ -151,24 +160,24 @@ class ScatteredStep(Interpolator):
         return torch.cat([inverse, TREND_VARIANCE * trend.T @ inverse])
 
     def coefficients(self, values: Values) -> Tensor:
-        if self.guide is None:
+        if self.prior is None:
             return self.solver @ values
-        return torch.cat([self.solver @ (values - self.guessed), torch.ones_like(values[:1])])
+        return torch.cat([self.solver @ (values - self.prior_values), torch.ones_like(values[:1])])
 
     def weights(self, mean: States, variance: States) -> Factors:
         trend = self._trend(self.support.box.clamped(mean))
-        guess = [] if self.guide is None else [self.guide(mean)[:, None]]
+        guess = [] if self.prior is None else [self.prior(mean)[:, None]]
         return [torch.cat([*self._kernel(mean, variance), trend, *guess], 1)]
 
 
 @record("quadratic_step")
-class GuideStep(Interpolator):
+class QuadraticStep(Interpolator):
     """The value GP's prior mean alone."""
 
     step = "stabilised"
     direct = False
 
-    guide: Quadratic
+    prior: Quadratic
 
     @property
     def extrapolates(self) -> bool:
@@ -178,7 +187,7 @@ class GuideStep(Interpolator):
         return torch.ones_like(values[:1])
 
     def weights(self, mean: States, variance: States) -> Factors:
-        return [self.guide(mean)[:, None]]
+        return [self.prior(mean)[:, None]]
 
 
 @record("safe_step")
@@ -200,7 +209,7 @@ class SafeStep(Interpolator):
         return values
 
     def weights(self, mean: States, variance: States) -> Factors:
-        factors = self._blurred_kernel(mean, variance)
+        factors = self._smoothed_kernel(mean, variance)
         if self.support.is_grid:
             pairs = zip(factors, self.inverses, strict=True)
             factors = [(factor @ inverse).clamp(min=0.0) for factor, inverse in pairs]
@@ -208,7 +217,7 @@ class SafeStep(Interpolator):
 
 
 def interpolators(
-    support: Support, step: str, guides: Sequence[Quadratic] = ()
+    support: Support, step: str, guesses: Sequence[Quadratic] = ()
 ) -> list[Interpolator]:
     """The ways to take a value step on this support, of which the planner keeps the best."""
     if step == "paper":
@@ -217,18 +226,20 @@ def interpolators(
         return [SafeStep(support, support.lengths(1.0 if support.is_grid else 0.3), GRID_JITTER)]
     if support.is_grid:
         return [GridStep(support, support.lengths(1.0), GRID_JITTER)]
-    kernels = [(*SHARP, None), (*SMOOTH, None), *((*GUIDED, guide) for guide in guides[:1])]
+    kernels = [(*SHARP, None), (*SMOOTH, None), *((*WITH_PRIOR, prior) for prior in guesses[:1])]
     return [
         *(
-            ScatteredStep(support, support.lengths(n), jitter, guide)
-            for n, jitter, guide in kernels
+            ScatteredStep(support, support.lengths(n), jitter, prior)
+            for n, jitter, prior in kernels
         ),
-        *(GuideStep(support, support.spacing, 0.0, guide) for guide in guides),
+        *(QuadraticStep(support, support.spacing, 0.0, prior) for prior in guesses),
     ]
 
 
 @record("value_function")
 class ValueFunction:
+    """Values at the support points, and the way to interpolate them."""
+
     interpolator: Interpolator
     values: Values
 

@@ -12,12 +12,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from torchkrl.dynamics import Controls, Numbers, States
 from torchkrl.envs.rewards import StateReward
 from torchkrl.errors import InputError
-from torchkrl.gp.support import Factors, Support, contract
-from torchkrl.gp.world import Controls, Numbers, Outcome, States, World
-from torchkrl.spaces import Space, wrap
+from torchkrl.objectives.objective import Outcome
+from torchkrl.planners.base import MDP
+from torchkrl.planners.value.support import Factors, Support, contract
+from torchkrl.spaces import wrap
 
+# By the number of coordinates: under 10,000 nodes, which take seconds.
 POINTS_PER_AXIS = {1: 401, 2: 81, 3: 21}
 # Sweeps stop when all later steps together count for this share of the return.
 TAIL = 1e-4
@@ -44,19 +47,20 @@ def node_weights(axis: Tensor, mean: Numbers, variance: Numbers, periodic: bool)
 
 
 class ReturnMoments:
-    def __init__(
-        self, world: World, policy: Callable[[States], Controls], box: Space, gamma: float
-    ) -> None:
+    """The mean and variance of a policy's return, solved on a grid over the support's box."""
+
+    def __init__(self, mdp: MDP, policy: Callable[[States], Controls], support: Support) -> None:
+        box, gamma, reward = support.box, mdp.gamma, mdp.objective.reward
         if box.size not in POINTS_PER_AXIS:
             raise InputError(
                 f"The return's variance needs a grid, so at most {max(POINTS_PER_AXIS)} state "
                 f"coordinates, and this task has {box.size}. Estimate it by rollouts."
             )
-        self.world, self.policy, self.gamma = world, policy, gamma
-        self.grid = Support.grid(box, POINTS_PER_AXIS[box.size], world.dynamics.inputs.device)
+        self.mdp, self.policy, self.gamma = mdp, policy, gamma
+        self.grid = Support.grid(box, POINTS_PER_AXIS[box.size], support.spacing.device)
         nodes = self.grid.points
         zero = torch.zeros_like(nodes[:, 0])
-        self.arrival = world.reward(nodes) if isinstance(world.reward, StateReward) else zero
+        self.arrival = reward(nodes) if isinstance(reward, StateReward) else zero
         outcome, weights = self._step(nodes)
         sweeps = range(math.ceil(math.log(TAIL) / math.log(max(gamma, TAIL))) + 1)
         self.values = self.variances = zero
@@ -72,8 +76,8 @@ class ReturnMoments:
         return torch.stack([self._mean(*step), variance], -1)
 
     def _step(self, states: States) -> tuple[Outcome, Factors]:
-        outcome, box = self.world(states, self.policy(states)), self.grid.box
-        if isinstance(self.world.reward, StateReward):  # It is paid on arrival at a node.
+        outcome, box = self.mdp(states, self.policy(states)), self.grid.box
+        if isinstance(self.mdp.objective.reward, StateReward):  # It is paid on arrival.
             outcome = outcome._replace(reward=torch.zeros_like(outcome.reward))
         mean = box.clamped(outcome.mean)
         weights = [
@@ -91,7 +95,7 @@ class ReturnMoments:
         onward, survival = self.arrival + self.gamma * self.values, outcome.survival
         mean = contract(weights, onward)
         among = (contract(weights, onward.square()) - mean.square()).clamp(min=0)
-        ending = outcome.final / (1 - survival).clamp(min=1e-12)
+        ending = outcome.terminal_reward / (1 - survival).clamp(min=1e-12)
         return survival * (among + (1 - survival) * (outcome.reward + mean - ending).square())
 
     def _later_variance(self, outcome: Outcome, weights: Factors) -> Numbers:

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from torchkrl.envs import Transitions
 from torchkrl.gp.crossvalidation import left_out
-from torchkrl.gp.learning import smooth_rows
 from torchkrl.gp.subsets import stretches
-from torchkrl.gp.world import World
+from torchkrl.models.gp_dynamics import GPDynamics, smooth_steps
 from torchkrl.spaces import wrap_axes
 
 # More rows cost time and change no verdict. Fewer show no pattern.
@@ -37,18 +36,18 @@ def _explained(residuals: Float[Tensor, "row dim"], causes: Float[Tensor, "row c
     return share * (share * count > (SIGNIFICANCE + math.sqrt(size) - 1) ** 2)
 
 
-def likely_causes(world: World, data: Transitions) -> list[str]:
-    """Warnings of hidden state, delay, noisy sensors and jolts."""
-    coordinates, gp = world.coordinates, world.dynamics
-    names, angles = coordinates.space.names, coordinates.space.angles
+def likely_causes(dynamics: GPDynamics, data: Transitions) -> list[str]:
+    """Warnings of hidden state, delay, noisy sensors and jolts, from a model's own rows."""
+    encoding, gp = dynamics.encoding, dynamics.gp
+    names, angles = encoding.space.names, encoding.space.angles
     data = data.rows(stretches(len(data.states), MOST_ROWS, data.states.device))
-    data = data.rows(smooth_rows(coordinates, data, ~data.terminated))
+    data = smooth_steps(encoding.space, data)
     if len(data.states) < FEWEST_ROWS:
         return []
-    states = coordinates.states(data.states)
-    changes = wrap_axes(coordinates.states(data.next_states) - states, angles)
+    states = data.states
+    changes = wrap_axes(data.next_states - states, angles)
     changes = (changes - gp.target_mean) / gp.target_scale.clamp(min=1e-300) * (gp.target_scale > 0)
-    inputs = (coordinates.inputs(states, data.actions) - gp.input_mean) / gp.input_scale
+    inputs = (encoding(states, data.actions) - gp.input_mean) / gp.input_scale
     residuals = left_out(gp, inputs, changes)[1].T
     typical = residuals.abs().quantile(0.68, 0)
     harmful = residuals * (typical > HARMLESS)
@@ -67,29 +66,29 @@ def likely_causes(world: World, data: Transitions) -> list[str]:
     jolts = (residuals.abs() > (JOLT_ERRORS * typical).clamp(min=JOLT_STEPS)).sum(0)
 
     said = []
-    if by_changes.max() > max(EXPLAINS, by_action.max()):
+    if by_changes.max() > by_action.max().clamp(min=EXPLAINS):
         said.append(
             f"The readings may hide part of the state: earlier changes explain "
-            f"{by_changes.max():.0%} of the model's error in {names[by_changes.argmax()]!r}. "
+            f"{by_changes.max():.0%} of the model's error in {names[int(by_changes.argmax())]!r}. "
             "Add the missing reading, such as a speed, or the readings of the last few steps."
         )
     elif by_action.max() > EXPLAINS:
-        dim = by_action.argmax()
+        dim = int(by_action.argmax())
         said.append(
             f"The plant may have a delay or a hidden lag: the action of {lags[dim] + 1} steps "
             f"before explains {by_action[dim]:.0%} of the model's error in {names[dim]!r}. "
             "Add the last actions to the readings, or lengthen the step."
         )
     if (loud := sensor / spread.clamp(min=1e-300)).max() > LOUD:
-        dim = loud.argmax()
+        dim = int(loud.argmax())
         said.append(
             f"The readings of {names[dim]!r} have noise of about {sensor[dim]:.2g}. The model "
             "allows for it, but the policy acts on each reading as it is. Filter the readings."
         )
     if jolts.any():
         said.append(
-            f"In {jolts.max()} of {len(states)} steps {names[jolts.argmax()]!r} jumps far from "
-            "what the model predicts. The likely causes are contacts, which a smooth model "
-            "cannot follow, and false readings."
+            f"In {jolts.max()} of {len(states)} steps {names[int(jolts.argmax())]!r} jumps far "
+            "from what the model predicts. The likely causes are contacts, which a smooth "
+            "model cannot follow, and false readings."
         )
     return said

@@ -1,27 +1,26 @@
 """Where episodes end, and with what reward."""
 
 import math
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from torchkrl.dynamics import Numbers, States
 from torchkrl.gp.subsets import informative_rows
 from torchkrl.records import record
 from torchkrl.spaces import Space, embed_angles, wrap_axes
 
-States = Float[Tensor, "point dim"]
-Numbers = Float[Tensor, "point"]
-
-# The radius of a pit, in standard deviations of the states.
-PIT_WIDTH = 0.2
-MOST_PIT_STATES, FEWEST_VOTERS = 1000, 10
+# The reach of a vote, in standard deviations of the states.
+VOTE_WIDTH = 0.2
+# All voters are asked at every predicted step, and each terminal state needs some neighbours.
+MOST_VOTERS, FEWEST_VOTERS = 1000, 10
 
 
 @record("half_spaces")
-class Fence:
-    """An episode ends past any side, where sign * s[dim] > limit, and then earns `rewards`."""
+class HalfSpaces:
+    """A terminal set: past any side, where sign * s[dim] > limit. Each side has its reward."""
 
     dims: list[int]
     signs: Float[Tensor, "side"]
@@ -29,22 +28,16 @@ class Fence:
     rewards: Float[Tensor, "side"]
 
     @classmethod
-    def of(cls, sides: list[tuple[int, float, float, float]], like: Tensor) -> "Fence":
+    def of(cls, sides: list[tuple[int, float, float, float]], like: Tensor) -> "HalfSpaces":
         dims, *columns = zip(*sides, strict=True)
         return cls(list(dims), *map(like.new_tensor, columns))
 
     @classmethod
-    def around(
-        cls, low: Sequence[float], high: Sequence[float], reward: float, like: Tensor
-    ) -> list["Fence"]:
-        """A fence on the finite sides of a box, if it has any."""
-        sides = [
-            (dim, sign, sign * bound, reward)
-            for sign, bounds in ((-1.0, low), (1.0, high))
-            for dim, bound in enumerate(bounds)
-            if math.isfinite(bound)
-        ]
-        return [cls.of(sides, like)] if sides else []
+    def around(cls, box: Space, like: Tensor) -> list[Any]:
+        """All that lies outside a finite box, with no reward."""
+        ends = ((-1.0, box.low), (1.0, box.high))
+        sides = [(dim, sign, sign * x, 0.0) for sign, end in ends for dim, x in enumerate(end)]
+        return [cls.of(sides, like)]
 
     def __call__(self, mean: States, variance: States) -> tuple[Numbers, Numbers]:
         """The chance of going on, and the reward given that the episode ends."""
@@ -58,8 +51,8 @@ class Fence:
 
 
 @record("terminal_vote")
-class Pits:
-    """Endings that no side explains, as a kernel vote among the nearby states that were seen."""
+class TerminalVote:
+    """A terminal set that no sides describe: a kernel vote among the nearby states seen."""
 
     states: States
     ended: Numbers
@@ -75,9 +68,9 @@ class Pits:
         return 1 - chance, votes @ self.rewards / (for_ending + 1e-30)
 
 
-def learn_endings(
+def fit_terminal_sets(
     states: States, ended: Bool[Tensor, "point"], rewards: Numbers, space: Space
-) -> list[Fence | Pits]:
+) -> list[HalfSpaces | TerminalVote]:
     """Add the side that best parts terminal from safe states, until none helps."""
     deviation = states.std(0, correction=0).clamp(min=1e-12)
     sides = []
@@ -93,23 +86,25 @@ def learn_endings(
         beyond = sign * states[:, dim] > limit
         sides.append((dim, sign, limit, float(rewards[beyond & ended].mean())))
         states, ended, rewards = states[~beyond], ended[~beyond], rewards[~beyond]
-    endings: list[Fence | Pits] = [Fence.of(sides, states)] if sides else []
+    found: list[HalfSpaces | TerminalVote] = [HalfSpaces.of(sides, states)] if sides else []
     if ended.any():
         kept = _about_endings(embed_angles(states, space.angles), ended)
         votes = ended[kept].double()
-        width = PIT_WIDTH * deviation
-        endings.append(Pits(states[kept], votes, votes * rewards[kept], width, list(space.angles)))
-    return endings
+        width = VOTE_WIDTH * deviation
+        found.append(
+            TerminalVote(states[kept], votes, votes * rewards[kept], width, list(space.angles))
+        )
+    return found
 
 
 def _about_endings(points: Tensor, ended: Bool[Tensor, "point"]) -> Int[Tensor, "index"]:
     """Terminal states from every region, and their neighbours. Far from them no vote is needed."""
     points = (points - points.mean(0)) / points.std(0, correction=0).clamp(min=1e-300)
-    centres = points[ended][informative_rows(points[ended], MOST_PIT_STATES // FEWEST_VOTERS)]
+    centres = points[ended][informative_rows(points[ended], MOST_VOTERS // FEWEST_VOTERS)]
     distances = torch.cdist(centres, points)
     # By rank, so that a rare ending gets as many neighbours as a common one.
     ranks = distances.argsort(1).argsort(1).amin(0)
-    return ranks.argsort(stable=True)[:MOST_PIT_STATES].sort().values
+    return ranks.argsort(stable=True)[:MOST_VOTERS].sort().values
 
 
 def _best_cut(position: Numbers, ended: Tensor, deviation: Tensor) -> tuple[int, float, float]:

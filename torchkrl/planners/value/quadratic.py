@@ -1,20 +1,30 @@
-"""A quadratic guess at the value function, from a linear-quadratic copy of the world.
+"""A quadratic guess at the value function, from a linear-quadratic copy of the MDP.
 
 A few hundred points cannot cover four dimensions finely, and say nothing outside their box. Where
 a task is to hold a state, this guess is close near that state and slopes the right way far off.
 """
 
+import contextlib
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
 import torch
 from jaxtyping import Float
+from scipy.linalg import solve_discrete_are
 from torch import Tensor
 
-from torchkrl.gp.world import Controls, Outcome, States
+from torchkrl.dynamics import States
+from torchkrl.envs import Transitions
 from torchkrl.records import record
 from torchkrl.spaces import wrap_axes
 
 # Every direction costs at least this share of the dearest, so that none drifts unchecked.
 LEAST_COST = 0.01
-RICCATI_STEPS = 200
+# The copy is fitted about this best share of the states seen.
+GOOD_SHARE = 0.2
+# It has no action limits. Each of these costs of acting stands in for them, the likeliest first.
+ACTION_COSTS = (0.3, 0.02, 3.0)
 
 
 @record("quadratic")
@@ -41,18 +51,18 @@ def _least_squares(terms: Tensor, targets: Tensor, weight: Tensor) -> Tensor:
     return torch.linalg.solve(gram, terms.T @ (targets * weight[:, None]))
 
 
-def linear_quadratic_values(
-    frame: Quadratic,
-    states: States,
-    actions: Controls,
-    outcomes: Outcome,
-    gamma: float,
-    restraints: tuple[float, ...],
-) -> list[Quadratic]:
-    """Optimal values of the copy fitted near `frame.centre`, with `actions` scaled to about +-1.
+def linear_quadratic_values(bellman: Any, data: Transitions) -> list[Quadratic]:
+    """The optimal values of a copy that is fitted to a `Bellman` operator's outcomes."""
+    points, search, angles = bellman.support.points, bellman.search, bellman.support.box.angles
+    good = data.rows(data.rewards >= data.rewards.quantile(1 - GOOD_SHARE))
+    best = good.states[good.rewards.argmax()]
+    centre = best + wrap_axes(good.states - best, angles).mean(0)
+    frame = Quadratic(centre, points.std(0).clamp(min=1e-300), list(angles), centre.diag())
+    reach = (search.high - search.low).clamp(min=1e-300) / 2
+    actions = (bellman.tried.flatten(0, 1) - good.actions.mean(0)) / reach
+    states = points.repeat_interleave(len(search.options), 0)
+    outcomes, gamma = bellman.outcomes, bellman.gamma
 
-    The copy has no action limits. Each of `restraints` stands in for them as a cost of acting.
-    """
     lifted, size = frame.lifted(states), states.shape[1]
     weight = (lifted[:, :size].square().sum(1) / -2).clamp(min=-50.0).exp()
     changes = wrap_axes(outcomes.mean - states, frame.angles) / frame.scale
@@ -64,9 +74,8 @@ def linear_quadratic_values(
     typical = weight @ outcomes.reward / weight.sum() / (1 - gamma)
     rewards = outcomes.expected_reward - gamma * (1 - outcomes.survival) * typical
     products = (lifted[:, :, None] * lifted[:, None]).flatten(1)
-    fitted = _least_squares(torch.cat([products, actions.square()], 1), rewards[:, None], weight)[
-        :, 0
-    ]
+    terms = torch.cat([products, actions.square()], 1)
+    fitted = _least_squares(terms, rewards[:, None], weight)[:, 0]
     state_reward = fitted[: products.shape[1]].view(size + 1, size + 1).clone()
     curvatures, directions = torch.linalg.eigh(state_reward[:size, :size])
     dearest = torch.cat([curvatures, state_reward[size, :size]]).abs().max() + 1e-300
@@ -74,15 +83,12 @@ def linear_quadratic_values(
         directions * curvatures.clamp(max=-LEAST_COST * dearest) @ directions.T
     )
 
-    guides = []
-    for restraint in restraints:
-        action_reward = fitted[products.shape[1] :].clamp(max=0) - restraint * dearest
-        reward, matrix = torch.block_diag(state_reward, action_reward.diag()), state_reward
-        for _ in range(RICCATI_STEPS):
-            worth = torch.addmm(reward, moves.T, matrix @ moves, alpha=gamma)
-            cross = worth[size + 1 :, : size + 1]
-            best = torch.linalg.solve_ex(worth[size + 1 :, size + 1 :], cross).result
-            matrix = worth[: size + 1, : size + 1] - cross.T @ best
-            matrix = (matrix + matrix.T) / 2
-        guides.append(Quadratic(frame.centre, frame.scale, frame.angles, matrix))
-    return guides
+    # A discount is the same as dynamics that shrink by its root.
+    a, b = np.split(gamma**0.5 * moves.cpu().numpy(), [size + 1], 1)
+    state_cost, guesses = (state_reward + state_reward.T) / (-2 * dearest), []
+    for cost in ACTION_COSTS:
+        action_cost = (cost - fitted[products.shape[1] :].clamp(max=0) / dearest).diag()
+        with contextlib.suppress(np.linalg.LinAlgError, ValueError):  # No gain can hold the copy.
+            solved = solve_discrete_are(a, b, state_cost.cpu().numpy(), action_cost.cpu().numpy())
+            guesses.append(replace(frame, matrix=-dearest * centre.new_tensor(solved)))
+    return guesses

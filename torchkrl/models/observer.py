@@ -9,11 +9,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from torchkrl.dynamics import States
+from torchkrl.envs import Task, Transitions
+from torchkrl.envs.rewards import GaussianReward, QuadraticReward, StateReward
+from torchkrl.gp.subsets import spread_out
 from torchkrl.records import record
-from torchkrl.spaces import Actions, Space, embed_angles, tensor, varying, wrap_axes
+from torchkrl.spaces import Space, wrap_axes
 
 Observations = Float[Tensor, "*batch observed"]
-States = Float[Tensor, "*batch dim"]
 
 # How far a pair may be from the unit circle, as a root mean square: in what lasts from one step to
 # the next, and with the sensors' noise.
@@ -45,12 +48,18 @@ def recognise_pairs(
 
 
 @record("observer")
-class Coordinates:
-    """A state is the observation with each (cosine, sine) pair made one angle, put last."""
+class Observer:
+    """The map from readings to a state: each (cosine, sine) pair becomes one angle, put last."""
 
     observations: Space
-    actions: Actions
     pairs: Sequence[Sequence[int]]
+
+    @classmethod
+    def of(cls, task: Task, data: Transitions) -> "Observer":
+        """With the pairs that the data shows. A simulator declares its angles."""
+        rows = spread_out(len(data.states), 5000, data.states.device)
+        sample = task.observations, data.next_states[rows], data.states[rows]
+        return cls(task.observations, [] if task.model else recognise_pairs(*sample))
 
     @cached_property
     def singles(self) -> list[int]:
@@ -82,20 +91,18 @@ class Coordinates:
             parts[cos], parts[sin] = angle.cos(), angle.sin()
         return torch.stack([parts[dim] for dim in sorted(parts)], -1)
 
-    @property
-    def one_hot(self) -> bool:
-        """Numbered actions have no order, so each is an input of its own."""
-        return self.actions.array_shape == () and len(self.actions.choices or ()) > 2
+    def transitions(self, data: Transitions) -> Transitions:
+        states, next_states = self.states(data.states), self.states(data.next_states)
+        return data._replace(states=states, next_states=next_states)
 
-    def inputs(self, states: States, actions: Float[Tensor, "*batch action"]) -> Tensor:
-        """What a GP sees of a state and an action."""
-        if self.one_hot:
-            actions = (actions == tensor(self.actions.choices, actions.device)[:, 0]).double()
-        return torch.cat([embed_angles(states, self.space.angles), actions], -1)
-
-    def input_scale(self, inputs: Float[Tensor, "row input"]) -> Float[Tensor, "input"]:
-        """The data's standard deviation, but for angles that of a full turn."""
-        scale = inputs.std(0, correction=0).where(varying(inputs), 1.0)
-        angles = len(self.space.angles)
-        scale[self.space.size - angles : self.space.size + angles] = math.sqrt(0.5)
-        return scale
+    def goal_in_states(self, reward: StateReward) -> StateReward:
+        """A goal on a cosine and a sine is one on their angle, where the tangent's width counts."""
+        if not (self.pairs and isinstance(reward, GaussianReward | QuadraticReward)):
+            return reward
+        goal, width = ([part[dim] for dim in self.singles] for part in (reward.goal, reward.width))
+        for cos, sin in self.pairs:
+            goal.append(math.atan2(reward.goal[sin], reward.goal[cos]))
+            widths = reward.width[cos], reward.width[sin]
+            along = math.hypot(math.sin(goal[-1]) / widths[0], math.cos(goal[-1]) / widths[1])
+            width.append(1 / along if along > 1e-9 else math.sqrt(min(widths)))
+        return type(reward)(goal, width, self.space.angles)

@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+import torchkrl.learners.gp_prospects as prospects
 from torchkrl.envs import Transitions
 from torchkrl.envs.base import HeldOut
-from torchkrl.gp import prospects
-from torchkrl.gp.agent import Agent
-from torchkrl.gp.diagnosis import likely_causes
-from torchkrl.gp.outliers import outlier_rows, without_outliers
-from torchkrl.gp.validation import ModelErrors, model_errors, split_blocks
-from torchkrl.gp.world import World
+from torchkrl.models.diagnosis import likely_causes
+from torchkrl.models.gp_dynamics import GPDynamics
+from torchkrl.models.observer import Observer
+from torchkrl.models.outliers import outlier_rows, without_outliers
+from torchkrl.models.validation import ModelErrors, model_errors, split_blocks
+from torchkrl.policies.model_based import Agent
 
 # A model must get below this share of the no-change error to count as better.
 BETTER = 0.95
@@ -21,9 +22,10 @@ LEAST_COVERAGE, SIZEABLE = 0.75, 0.2
 
 
 class Report(NamedTuple):
-    """Of one replica. `errors` are by the state coordinates in `names`."""
+    """What was found of one replica. `errors` are by the state coordinates in `names`."""
 
     names: Sequence[str]
+    rows: int
     errors: ModelErrors | None
     predictions: dict[str, float]
     warnings: list[str]
@@ -33,47 +35,59 @@ def report(
     agent: Agent,
     data: Transitions,
     held: HeldOut | None,
-    fit: Callable[[Transitions], World],
+    fit: Callable[[Observer, Transitions], GPDynamics],
     logged: bool,
 ) -> Report:
     """Test the model on `held` or else on blocks of `data`, and the plan in the model."""
-    world, said, errors = agent.world, [], None
+    observer, planner, said, errors = agent.observer, agent.planner, [], None
+    mdp, dynamics = planner.mdp, planner.mdp.dynamics
+    assert isinstance(dynamics, GPDynamics)
     if (outliers := outlier_rows(data)).any():
         said.append(
             f"{outliers.sum()} transitions are left out, because a reading in them is far from "
             f"all others. The first is number {outliers.nonzero()[0, 0] + 1}. Check the sensors: "
             "the policy acts on such a reading as if it were true."
         )
-    data = record = data.rows(~outliers)
-    if (held := held or split_blocks(data)) is not None:
-        test = without_outliers(held.test) if logged else held.test
-        # From scratch, or the held-out rows would reach it through its hyperparameters.
-        world = fit(without_outliers(held.rest)) if held.rest else world
-        errors = model_errors(world, test)
-        # A long log is thinned to single steps, which show no pattern in time.
-        record = max(data, test, key=lambda rows: int(rows.continues.sum()))
-    said += likely_causes(agent.world, record)
-    said += _inaccuracies(errors, world.coordinates.space.names) if errors else []
+    data = record = observer.transitions(data.rows(~outliers))
 
-    seen = agent.world.coordinates.states(data.states)
-    path = prospects.imagine(agent, seen, prospects.STEPS)
-    predictions = prospects.predictions(agent, path, seen) if logged else {}
+    def as_states(part: Transitions) -> Transitions:
+        return observer.transitions(without_outliers(part))
+
+    held = held and HeldOut(as_states(held.test), held.rest and as_states(held.rest))
+    if held := held or split_blocks(data):
+        rows, rest = held
+        # From scratch, or the held-out rows would reach it through its hyperparameters.
+        errors = model_errors(fit(observer, rest) if rest else dynamics, rows)
+        # A long log is thinned to single steps, which show no pattern in time.
+        record = max(data, rows, key=lambda part: int(part.continues.sum()))
+    said += likely_causes(dynamics, record)
+    said += _inaccuracies(errors, observer.space.names) if errors else []
+
+    path = prospects.imagine(planner, data.states, prospects.STEPS)
+    predictions = prospects.predictions(planner, path, data.states) if logged else {}
     if (share := predictions.get("share_outside_data", 0)) > prospects.LEAVES:
         said.append(
             f"The policy leaves the data: {share:.0%} of its imagined steps are far from any "
             "logged state, where the model only extrapolates. Take care, and log that region."
         )
-    if prospects.off_goal(agent, path, data):
-        path = prospects.imagine(agent, seen, prospects.LONGER * prospects.STEPS)
-    plan = prospects.off_goal(agent, path, data) + _unsettled(agent)
-    said += prospects.unreachable(agent, data) or plan
-    return Report(world.coordinates.space.names, errors, predictions, said)
+    if prospects.off_goal(mdp, path, data):
+        path = prospects.imagine(planner, data.states, prospects.LONGER * prospects.STEPS)
+    plan = prospects.off_goal(mdp, path, data) + planner.warnings()
+    said += prospects.unreachable(mdp, data) or plan
+    return Report(observer.space.names, len(dynamics.gp.inputs), errors, predictions, said)
 
 
-def summarise(reports: Sequence[Report]) -> dict[str, Any]:
+def summarise(by_replica: dict[int, Report], replicas: int) -> dict[str, Any]:
     """Each error by state coordinate, as the mean over the replicas that share the first's."""
+    reports = list(by_replica.values())
     each = [r.errors for r in reports if r.errors and r.names == reports[0].names]
-    found: dict[str, Any] = dict(reports[0].predictions) if reports else {}
+    found: dict[str, Any] = {"model_rows": [r.rows for r in reports]}
+    found |= reports[0].predictions if reports else {}
+    found["warnings"] = [
+        f"Replica {replica}: " * (replicas > 1) + warning
+        for replica, r in by_replica.items()
+        for warning in r.warnings
+    ]
     if not each:
         return found
     columns = {
@@ -104,19 +118,4 @@ def _inaccuracies(errors: ModelErrors, names: Sequence[str]) -> list[str]:
                 f"The model is too sure of {name!r}: its 95% intervals cover {coverage:.0%} of "
                 "the held-out steps. Gather more data."
             )
-    return said
-
-
-def _unsettled(agent: Agent) -> list[str]:
-    plan, said = agent.plan, []
-    if plan.diverged:
-        said.append(
-            f"Planning diverged with the {' and the '.join(plan.diverged)} value step, so the "
-            f"policy is that of the {agent.interpolator.step} step."
-        )
-    if not plan.stable:
-        said.append(
-            f"The values were still changing after {len(plan.history) - 1} iterations. "
-            "Raise learner.iterations, or use learner.value_step=safe."
-        )
     return said

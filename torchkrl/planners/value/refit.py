@@ -8,9 +8,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchkrl.gp.minimise import minimise
-from torchkrl.gp.support import Support, kronecker_times
+from torchkrl.planners.value.support import Support, kronecker_times
 
 PAPER_NOISE = 0.01**2
+# Each refit starts from the last, so it needs few.
 ROUNDS = 20
 
 

@@ -44,7 +44,7 @@ def kronecker_times(matrices: Sequence[Tensor], vector: Float[Tensor, "support"]
 
 @record("support")
 class Support:
-    """`blocks` cover the coordinates of `box` in order. `spacing` is that between neighbours."""
+    """The support points: a product of `blocks`, in `box`, with this `spacing` between them."""
 
     box: Space
     blocks: Sequence[Float[Tensor, "block_point block_dim"]]

@@ -1,0 +1,84 @@
+"""From rows of inputs and targets to a fitted GP."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from torchkrl.gp.crossvalidation import best_on_stretches
+from torchkrl.gp.regression import GaussianProcess, Hyperparameters, Inputs, Outputs
+from torchkrl.gp.sensor_noise import (
+    Continues,
+    error_correlation,
+    given_noisy_rows,
+    shows_sensor_noise,
+)
+from torchkrl.gp.subsets import informative_rows, stretches
+from torchkrl.spaces import varying
+
+# Hyperparameters are fitted on this many rows at most; more change them little.
+FIT_ROWS = 250
+# With fewer rows than this, a warm start alone can stay in a poor optimum.
+RESTART_ROWS = 60
+# In input scales. Shorter lengths let a fit call everything noise. A log also tries a smooth fit.
+ROUGH, SMOOTH = 0.4, 4.0
+# A share of the targets' variance, which keeps the kernel matrix invertible.
+LEAST_NOISE = 1e-6
+
+
+def fit_gp(
+    inputs: Inputs,
+    targets: Outputs,
+    input_scale: Tensor,
+    *,
+    degree: int = 1,
+    least_noise: float = LEAST_NOISE,
+    most_rows: int = 5000,
+    previous: GaussianProcess | None = None,
+    logged: bool = False,
+    continues: Continues | None = None,
+) -> GaussianProcess:
+    """Standardise, keep at most `most_rows`, and fit from `previous` or from scratch.
+
+    Given which rows are steps of one trajectory, it allows for noise in the readings.
+    """
+    from torchkrl.gp.fitting import fit_hyperparameters  # Policies load without GPyTorch.
+
+    input_mean, target_mean = inputs.mean(0), targets.mean(0)
+    varies = varying(targets)
+    target_scale = targets.std(0, correction=0) * varies
+    inputs = (inputs - input_mean) / input_scale
+    targets = torch.where(varies, (targets - target_mean) / target_scale, 0.0)
+    kept = informative_rows(inputs, most_rows if varies.any() else 2)
+
+    warm = None
+    if previous is not None and previous.inputs.shape[1:] == inputs.shape[1:]:
+        old = previous.prior
+        lengths = old.lengths * previous.input_scale / input_scale
+        warm = Hyperparameters(lengths, old.signal, old.trend, old.noise)
+    rows = kept[informative_rows(inputs[kept], FIT_ROWS)]
+    restart = warm is None or len(rows) <= RESTART_ROWS
+
+    def fitted(least_length: float) -> GaussianProcess:
+        prior = fit_hyperparameters(
+            inputs[rows], targets[rows], degree, least_length, least_noise, warm, restart
+        )
+        return GaussianProcess(
+            inputs[kept], targets[kept], input_mean, input_scale, target_mean, target_scale, prior
+        )
+
+    gp = rough = fitted(ROUGH)
+    if logged:
+        gp = best_on_stretches(rough, fitted(SMOOTH), inputs, targets, least_noise)
+    if continues is None:
+        return gp
+    residuals = targets - (gp.covariance(inputs) @ gp.factors[1])[..., 0].T
+    if not (noisy := shows_sensor_noise(residuals, continues)).any():
+        return gp
+    rows = stretches(len(inputs), FIT_ROWS, inputs.device)
+    correlation = error_correlation(continues[rows] & (rows.roll(-1) == rows + 1))
+    prior = fit_hyperparameters(
+        inputs[rows], targets[rows], degree, ROUGH, least_noise, rough.prior, True, correlation
+    )
+    sensed = given_noisy_rows(dataclasses.replace(gp, prior=prior), inputs, targets, continues)
+    return sensed.where(noisy, gp)

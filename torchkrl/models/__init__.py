@@ -1,0 +1,1 @@
+"""Models of a plant, learned from transitions. They know nothing of goals."""

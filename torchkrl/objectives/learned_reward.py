@@ -1,0 +1,68 @@
+"""A reward that is learned from its samples."""
+
+from functools import cached_property
+
+from jaxtyping import Float
+from torch import Tensor
+
+from torchkrl.dynamics import Controls, Numbers, States
+from torchkrl.gp.regression import GaussianProcess
+from torchkrl.gp.training import fit_gp
+from torchkrl.models.encoding import Encoding
+from torchkrl.records import record
+from torchkrl.spaces import embedded_dims
+
+# A share of the rewards' variance. Their kinks and jumps need more slack than dynamics do.
+LEAST_NOISE = 1e-3
+# How far it may go past the best and the worst seen, in their difference. A planner seeks out
+# every overestimate, and avoids every underestimate.
+HEADROOM, LEGROOM = 0.2, 5.0
+
+
+@record("learned_reward")
+class LearnedReward:
+    """A GP of r(s, a), held within limits because it can extrapolate wildly.
+
+    `smoothing` is a variance of the state over which its mean is averaged.
+    """
+
+    encoding: Encoding
+    gp: GaussianProcess
+    low: float
+    high: float
+    smoothing: Float[Tensor, "dim"] | None = None
+
+    @cached_property
+    def smoothed(self) -> GaussianProcess:
+        if self.smoothing is None:
+            return self.gp
+        space = self.encoding.space
+        return self.gp.smoothed(self.smoothing[embedded_dims(space.size, space.angles)])
+
+    def __call__(self, states: States, actions: Controls) -> Numbers:
+        mean = self.smoothed.mean(self.encoding(states, actions))[:, 0]
+        return mean.clamp(max=self.high, min=self.low)
+
+
+def fit_reward(
+    encoding: Encoding,
+    states: States,
+    actions: Controls,
+    rewards: Numbers,
+    most_rows: int,
+    previous: object = None,
+) -> LearnedReward:
+    """The trend is quadratic, as most costs in control are."""
+    inputs = encoding(states, actions)
+    gp = fit_gp(
+        inputs,
+        rewards[:, None],
+        encoding.scale(inputs),
+        degree=2,
+        least_noise=LEAST_NOISE,
+        most_rows=most_rows,
+        previous=previous.gp if isinstance(previous, LearnedReward) else None,
+    )
+    worst, best = float(rewards.min()), float(rewards.max())
+    spread = best - worst
+    return LearnedReward(encoding, gp, worst - LEGROOM * spread, best + HEADROOM * spread)

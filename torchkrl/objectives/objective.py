@@ -1,0 +1,79 @@
+"""The reward of a predicted step, and the chance that the episode goes on."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from torchkrl.dynamics import Controls, Numbers, Prediction, States
+from torchkrl.envs.rewards import StateReward
+from torchkrl.objectives.learned_reward import LearnedReward
+from torchkrl.objectives.termination import HalfSpaces, TerminalVote
+from torchkrl.records import record
+from torchkrl.spaces import Space
+
+
+class Outcome(NamedTuple):
+    """With chance `survival`: `reward`, and the `Prediction`. Otherwise the episode terminates.
+
+    `terminal_reward` is the chance of that times its reward.
+    """
+
+    mean: States
+    variance: States
+    epistemic: Numbers
+    reward: Numbers
+    survival: Numbers
+    terminal_reward: Numbers
+
+    @property
+    def expected_reward(self) -> Numbers:
+        return torch.addcmul(self.terminal_reward, self.survival, self.reward)
+
+    def terminating(self, goes_on: Numbers, reward: Numbers | float) -> "Outcome":
+        """With one more way to terminate, which earns `reward`."""
+        paid = self.terminal_reward + self.survival * (1 - goes_on) * reward
+        return self._replace(survival=self.survival * goes_on, terminal_reward=paid)
+
+
+@record("objective")
+class Objective:
+    """A reward and the sets in which an episode terminates. Elsewhere `space` bounds the state.
+
+    `smoothing` is a variance of the state over which both are averaged.
+    """
+
+    space: Space
+    reward: StateReward | LearnedReward
+    terminal_sets: Sequence[HalfSpaces | TerminalVote] = ()
+    smoothing: Float[Tensor, "dim"] | float = 0.0
+
+    def __call__(self, states: States, actions: Controls, after: Prediction) -> Outcome:
+        nothing, variance = torch.zeros_like(after.epistemic), after.variance + self.smoothing
+        outcome = Outcome(*after, nothing, nothing + 1, nothing)
+        for terminal_set in self.terminal_sets:
+            outcome = outcome.terminating(*terminal_set(after.mean, variance))
+        mean = after.mean.clamp(*self.space.bounds(states.device))
+        if isinstance(self.reward, StateReward):
+            return outcome._replace(mean=mean, reward=self.reward.expected(mean, variance))
+        return outcome._replace(mean=mean, reward=self.reward(states, actions))
+
+    def smoothed(self, variance: Float[Tensor, "dim"]) -> "Objective":
+        reward = self.reward
+        if isinstance(reward, LearnedReward):
+            reward = replace(reward, smoothing=variance)
+        return replace(self, reward=reward, smoothing=variance)
+
+    def terminal_sides(self) -> list[tuple[int, float, float]]:
+        """The coordinate, the sign and the position of each side past which an episode ends."""
+        return [
+            (dim, sign, sign * limit)
+            for each in self.terminal_sets
+            if isinstance(each, HalfSpaces)
+            for dim, sign, limit in zip(
+                each.dims, each.signs.tolist(), each.limits.tolist(), strict=True
+            )
+        ]

@@ -1,0 +1,1 @@
+"""From dynamics and an objective to actions, wherever the dynamics came from."""

@@ -1,0 +1,113 @@
+"""The decision problem that every planner is given, and what every planner offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from torchkrl.dynamics import Controls, Dynamics, Numbers, States, Trajectory, rollout
+from torchkrl.errors import InputError
+from torchkrl.objectives.objective import Objective, Outcome
+from torchkrl.records import record
+from torchkrl.spaces import Space
+
+PlannerState = Float[Tensor, "point entry"]
+
+
+@record("penalty")
+class Penalty:
+    """Costs that keep a plan to what is known.
+
+    Passing a side of `known` costs `slope` for each unit, or a plan would lean on it as on a wall.
+    Each step also ends the return at its `worst`, at a rate of `pessimism` times the epistemic
+    variance.
+    """
+
+    known: Space
+    slope: Float[Tensor, "dim"]
+    pessimism: float
+    worst: float
+
+    def __call__(self, outcome: Outcome, caution: Numbers | float) -> Outcome:
+        beyond = outcome.mean - outcome.mean.clamp(*self.known.bounds(self.slope.device))
+        outcome = outcome._replace(reward=outcome.reward - beyond.abs() @ self.slope)
+        if not self.pessimism:
+            return outcome
+        goes_on = (outcome.epistemic * caution * -self.pessimism).exp()
+        return outcome.terminating(goes_on, self.worst)
+
+
+@record("mdp")
+class MDP:
+    """A Markov decision process: dynamics, an objective and a discount."""
+
+    dynamics: Dynamics
+    objective: Objective
+    gamma: float
+    penalty: Penalty | None = None
+
+    def __call__(
+        self,
+        states: States,
+        actions: Controls,
+        epistemic: bool = True,
+        caution: Numbers | float = 1.0,
+    ) -> Outcome:
+        """`caution` scales the penalty's pessimism."""
+        outcome = self.objective(states, actions, self.dynamics.predict(states, actions, epistemic))
+        return outcome if self.penalty is None else self.penalty(outcome, caution)
+
+    def rollout(
+        self, policy: Callable[[States, int], Controls], starts: States, steps: int
+    ) -> tuple[Trajectory, Float[Tensor, "step start"], Float[Tensor, "step start"]]:
+        """The mean path, each step's expected reward, and the chance of going on after it."""
+        path = rollout(self.dynamics.move, policy, starts, steps, self.objective.space.adjust)
+        outcome = self(path.states[:-1].flatten(0, 1), path.actions.flatten(0, 1), epistemic=False)
+        alive = outcome.survival.view(steps, -1).cumprod(0)
+        before = torch.cat([torch.ones_like(alive[:1]), alive[:-1]])
+        return path, (before * outcome.expected_reward.view(steps, -1)).where(before > 0, 0), alive
+
+
+class Planner(ABC):
+    """A way to choose actions in `mdp`. Its state is what it keeps from one step to the next."""
+
+    mdp: MDP
+
+    def initial_state(self, states: States) -> PlannerState:
+        return states[:, :0]
+
+    @abstractmethod
+    def act(self, states: States, state: PlannerState) -> tuple[Controls, PlannerState]: ...
+
+    @abstractmethod
+    def value(self, states: States) -> Numbers:
+        """The planner's own estimate of the discounted return."""
+
+    @abstractmethod
+    def region(self) -> tuple[Space, States]:
+        """A finite box in which it plans, and the points there that it is built on."""
+
+    @abstractmethod
+    def is_outside(self, states: States) -> Bool[Tensor, "point"]:
+        """Where a state is too far from the data for the plan to hold."""
+
+    def return_moments(self, states: States) -> Float[Tensor, "point 2"]:
+        raise InputError("Only gp_policy_iteration and gp_online have a return variance.")
+
+    def warnings(self) -> list[str]:
+        return []
+
+    def policy(self) -> Callable[[States, int], Controls]:
+        """For a rollout, whose state it keeps."""
+        state = None
+
+        def act(states: States, time: int) -> Controls:
+            nonlocal state
+            actions, state = self.act(
+                states, self.initial_state(states) if state is None else state
+            )
+            return actions
+
+        return act

@@ -1,0 +1,1 @@
+"""Policy iteration on a value GP: Rasmussen and Kuss (2003)."""

@@ -77,8 +77,10 @@ def fit_gp(
         return gp
     rows = stretches(len(inputs), FIT_ROWS, inputs.device)
     correlation = error_correlation(continues[rows] & (rows.roll(-1) == rows + 1))
+    # Where left-out stretches chose the smooth fit, the likelihood must not overrule them.
+    least = SMOOTH if logged and gp.prior.lengths[noisy].min() > 0.99 * SMOOTH else ROUGH
     prior = fit_hyperparameters(
-        inputs[rows], targets[rows], degree, ROUGH, least_noise, rough.prior, True, correlation
+        inputs[rows], targets[rows], degree, least, least_noise, rough.prior, True, correlation
     )
     sensed = given_noisy_rows(dataclasses.replace(gp, prior=prior), inputs, targets, continues)
     return sensed.where(noisy, gp)

@@ -17,6 +17,7 @@ from torchkrl.export import render, shrink
 from torchkrl.learners.base import Chart
 
 RUNS = sorted(path.stem for path in (STORED / "format1").glob("*.ckpt"))
+QUICK = ("kernel_td", "grid_td", "kernel_q", "log")
 
 
 class Law(Controller):
@@ -69,11 +70,10 @@ def assert_nan_just_for_bad_readings(path, kind, good, outputs):
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [(name, "c") for name in RUNS]
-    + [
-        pytest.param(name, kind, marks=pytest.mark.slow)
+    [
+        pytest.param(name, kind, marks=[] if kind == "c" and name in QUICK else pytest.mark.slow)
         for name in RUNS
-        for kind in ("onnx", "torch")
+        for kind in RUNNERS
     ],
 )
 def test_a_bad_reading_gives_nan(name, kind, tmp_path):

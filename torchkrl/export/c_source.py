@@ -63,9 +63,12 @@ SUM = """\
             distance += precisions[kinds[feature] * DIMS + i] * offset * offset;
         }}
         term = weights[feature] * exp(-0.5 * distance);
+{adding}    }}
+"""
+TO_THE_OUTPUT = "        output[0] += term;\n"
+TO_THE_OWNERS = """\
         for (i = 0; i < OUTPUTS; i++)
             if (owners[feature] < 0 || owners[feature] == i) output[i] += term;
-    }}
 """
 BEST_OPTION = """\
     {{
@@ -152,10 +155,13 @@ def _from_table(controller: GreedyQ | SparseActions) -> tuple[str, str]:
     count, dims = centres.shape
     data = [f"enum {{ FEATURES = {count}, DIMS = {dims}, OUTPUTS = {expansion.outputs} }};"]
     data += [table(name, array.flatten().tolist()) for name, array in arrays.items()]
-    for name in ("kinds", "owners"):
-        whole = table(name, getattr(expansion, name)[0].tolist())
-        data.append(whole.replace("double", "short").replace(".0", ""))
-    return "\n".join(data), SUM.format(scaling=_scaling(expansion)) + ending
+    several = expansion.outputs > 1
+    for name in ("kinds", "owners") if several else ("kinds",):
+        values = getattr(expansion, name)[0].tolist()
+        integer = "signed char" if max(values) < 128 else "short"
+        data.append(table(name, values).replace("double", integer).replace(".0", ""))
+    adding = TO_THE_OWNERS if several else TO_THE_OUTPUT
+    return "\n".join(data), SUM.format(scaling=_scaling(expansion), adding=adding) + ending
 
 
 def _scaling(expansion: KernelExpansion) -> str:

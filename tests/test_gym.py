@@ -122,7 +122,7 @@ def test_a_run_writes_a_log_that_another_starts_from(tmp_path):
         ("Pendlum-v1", "Cannot make the environment 'Pendlum-v1'"),
         ("no_such_module:Rig-v0", "no_such_module"),
         (Slider(observations=spaces.Box(0, 255, (8, 8, 3))), "like an image"),
-        (Slider(observations=spaces.Dict({"x": spaces.Discrete(2)})), "Dict space"),
+        (Slider(observations=spaces.Discrete(2)), "Discrete space"),
         (Slider(actions=spaces.Box(-np.inf, np.inf, (1,))), "unbounded"),
         (torchkrl.Gym(angles=[7]), "env.angles"),
     ],

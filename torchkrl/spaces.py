@@ -2,12 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import field
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from torchkrl.errors import InputError
 from torchkrl.records import record
 
 Device = torch.device | str
@@ -51,12 +55,35 @@ def embedded_dims(size: int, angles: Sequence[int]) -> list[int]:
     return [*(dim for dim in range(size) if dim not in angles), *angles, *angles]
 
 
+class Entry(NamedTuple):
+    """One array of an observation that is a dict or a tuple. `keys` lead to it from the top."""
+
+    keys: Sequence[str | int]
+    shape: Sequence[int]
+
+    def __str__(self) -> str:
+        return "observation" + "".join(f"[{key!r}]" for key in self.keys)
+
+    def read(self, observation: Any) -> Float[np.ndarray, "*batch part"]:
+        try:
+            for key in self.keys:
+                observation = observation[key]
+        except (LookupError, TypeError):
+            raise InputError(f"{self} is missing.") from None
+        array = np.array(observation, dtype=np.float64)
+        split = array.ndim - len(self.shape)
+        if split < 0 or array.shape[split:] != tuple(self.shape):
+            raise InputError(f"{self} must have shape {tuple(self.shape)}, not {array.shape}.")
+        return array.reshape(*array.shape[:split], math.prod(self.shape))
+
+
 @record("space")
 class Space:
     """A box of named coordinates. `angles` indexes those that are angles in radians.
 
     `pairs` indexes coordinates that are the cosine and sine of one angle.
-    Tensors hold its points flat; `shape` is how the environment itself arranges one.
+    Tensors hold its points flat; `shape` is how the environment itself arranges one,
+    unless it gives a dict or a tuple, whose `entries` are then joined in their order.
     """
 
     names: Sequence[str]
@@ -65,6 +92,7 @@ class Space:
     angles: Sequence[int] = ()
     shape: Sequence[int] | None = None
     pairs: Sequence[Sequence[int]] = ()
+    entries: Sequence[Entry] = field(default=(), kw_only=True)
 
     @property
     def size(self) -> int:
@@ -73,6 +101,25 @@ class Space:
     @property
     def array_shape(self) -> tuple[int, ...]:
         return (self.size,) if self.shape is None else tuple(self.shape)
+
+    def as_array(self, points: Any) -> np.ndarray:
+        """A float64 copy of one point or a batch, with the entries of a dict or a tuple joined."""
+        entries = list(map(Entry._make, self.entries))  # A checkpoint holds them as lists.
+        # A tuple of plain numbers is the flat vector.
+        nested = isinstance(points, tuple) and not all(map(np.isscalar, points))
+        if not (entries and (nested or isinstance(points, Mapping))):
+            try:
+                return np.array(points, dtype=np.float64)
+            except (TypeError, ValueError) as error:
+                wanted = ", ".join(map(str, entries or self.names))
+                raise InputError(f"An observation holds {wanted}, as numbers: {error}.") from error
+        if nested and len(points) - 1 != entries[-1].keys[0]:
+            raise InputError(f"A tuple of {len(points)} does not end at {entries[-1]}.")
+        parts = [entry.read(points) for entry in entries]
+        if len({part.shape[:-1] for part in parts}) > 1:
+            batches = [f"{e} {p.shape[:-1]}" for e, p in zip(entries, parts, strict=True)]
+            raise InputError(f"The entries are batches of unlike shapes: {', '.join(batches)}.")
+        return np.concatenate(parts, -1)
 
     def bounds(self, device: Device) -> tuple[Float[Tensor, "dim"], Float[Tensor, "dim"]]:
         return tensor(self.low, device), tensor(self.high, device)

@@ -30,7 +30,7 @@ class Gym(Environment):
     """Args:
     id: for `gymnasium.make`, also as "module:Name-v0".
     kwargs: for `gymnasium.make`.
-    angles: the index of each observed raw angle, and [cosine, sine] indices for each pair.
+    angles: the name or index of each observed raw angle, and [cosine, sine] for each pair.
     replay: on resume, reach the stored state by repeating the episode's actions.
     eval_copies: environments that evaluation runs side by side for each replica.
     curve_episodes: the most evaluation episodes for a row of the metrics, to spare their cost.

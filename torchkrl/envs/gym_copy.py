@@ -26,7 +26,8 @@ class GymCopy:
             raise
         except Exception as error:
             raise EnvironmentFailure(
-                f"The environment's {method} failed with {type(error).__name__}: {error}."
+                f"The environment's {method} failed with {type(error).__name__}: "
+                f"{str(error).rstrip('.')}."
             ) from error
         except BaseException as stop:
             stop.add_note(IN_ENVIRONMENT)
@@ -34,7 +35,7 @@ class GymCopy:
 
     def _checked(self, observation: Any, method: str) -> np.ndarray:
         # A copy, because an environment may reuse its array.
-        flat = np.array(observation, dtype=np.float64).ravel()
+        flat = self.task.observations.as_array(observation).ravel()
         if len(flat) != self.task.observations.size:
             raise EnvironmentFailure(
                 f"The environment's {method} returned {len(flat)} numbers, and its observation "

@@ -117,7 +117,7 @@ class Policy:
     ) -> tuple[Tensor, tuple[int, ...]]:
         """The observations as [1, point, dim], and the shape of their batch."""
         space = self.task.observations
-        array = np.array(observation, dtype=np.float64)
+        array = space.as_array(observation)
         split = array.ndim - len(space.array_shape)
         if split < 0 or array.shape[split:] != space.array_shape:
             raise InputError(

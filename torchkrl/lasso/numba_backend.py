@@ -33,9 +33,8 @@ def _entry_point() -> Any:
         groups, targets, columns = solved.weights.shape
         for index in range(first, groups * targets, stride):
             cached = min(problems.features.shape[1], columns) >= LEAST_RANK
-            group, target = divmod(index, targets)
-            while not descend(problems, solved, group, target, cached) and cached:
-                cached = False
+            while not descend(problems, solved, divmod(index, targets), cached) and cached:
+                cached = not cached  # For a literal False, `descend` would be compiled twice.
         return sources
 
     try:

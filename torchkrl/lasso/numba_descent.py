@@ -222,13 +222,12 @@ def record(solved: Any, at: tuple[int, int], knot: int, lam: float, weights: Vec
 
 
 @compiled
-def descend(problems: Any, solved: Any, group: int, target: int, cached: bool) -> bool:
+def descend(problems: Any, solved: Any, at: tuple[int, int], cached: bool) -> bool:
     """Follow one path to its first stop, and say whether it kept its accuracy.
 
     `problems` and `solved` are `Problems` and `Solutions` of arrays. A `cached` descent works from
     rows of X'X, and any other from a QR factor. Only that has a `basis`.
     """
-    at = (group, target)
     s = start(problems, solved.weights[at], at)
     lam_0, energy = largest_ratio(s), dot(s.targets, s.targets)
     if not np.isfinite(dot(s.correlation, s.correlation) + energy + lam_0 * lam_0):
@@ -236,11 +235,12 @@ def descend(problems: Any, solved: Any, group: int, target: int, cached: bool) -
         return True
     floor = max(own(problems.lambda_min, *at), problems.lambda_ratio * lam_0)
     excess = (1.0 - problems.residual_ratio**2) * energy  # What |r|^2 has yet to fall by.
-    lam, size, steps, used, just_left, left_pull = max(lam_0, floor), 0, 0, 0, -1, 0.0
+    size = steps = used = len(s.rows[:0])  # For a literal 0, each part would be compiled twice.
+    lam, just_left, left_pull = max(lam_0, floor), size - 1, 0.0
     status = Status.LAMBDA_MIN.value if lam == floor else RUNNING
     basis, factor = np.empty((16, 0 if cached else len(s.rows))), np.empty((16, 16))
     cache, places = np.empty((0, len(s.role))), np.full(len(s.role) * cached, gram.MISSING)
-    record(solved, at, 0, lam, s.weights)
+    record(solved, at, steps, lam, s.weights)
 
     while status in (RUNNING, PAUSED) and steps < problems.max_steps:
         if size == len(basis):

@@ -25,7 +25,7 @@ from torchkrl.training.folder import LAST, SUMMARY, write_atomically
 
 
 class Refusal(BaseException):
-    """Carries an error past Hydra, which would add lines of its own to an Exception."""
+    """An error wrapped to get past Hydra, which would add lines of its own to an Exception."""
 
 
 def job(config: DictConfig) -> None:
@@ -50,7 +50,7 @@ def _note_failure(error: Exception) -> None:
     message = f"{' '.join(own.overrides.task)}: {error}"
     print(f"torchkrl: Job {own.job.num} failed. {message}", file=sys.stderr)
     folder = Path(own.runtime.output_dir)
-    if not (folder / "summary.json").exists():
+    if not (folder / SUMMARY).exists():
         with contextlib.suppress(OSError):
             folder.mkdir(exist_ok=True)
             (folder / "error.txt").write_text(message + "\n", "utf-8")

@@ -27,14 +27,16 @@ MOST_COPIES = 1000
 
 @dataclass(eq=False)
 class Gym(Environment):
-    """Args:
-    id: for `gymnasium.make`, also as "module:Name-v0".
-    kwargs: for `gymnasium.make`.
-    angles: the name or index of each observed raw angle, and [cosine, sine] for each pair.
-    replay: on resume, reach the stored state by repeating the episode's actions.
-    eval_copies: environments that evaluation runs side by side for each replica.
-    curve_episodes: the most evaluation episodes for a row of the metrics, to spare their cost.
-    source: in place of `id`, an environment object or a function that makes one.
+    """A Gymnasium environment, by its id, as an object or from a factory.
+
+    Args:
+        id: for `gymnasium.make`, also as "module:Name-v0".
+        kwargs: for `gymnasium.make`.
+        angles: the name or index of each observed raw angle, and [cosine, sine] for each pair.
+        replay: on resume, reach the stored state by repeating the episode's actions.
+        eval_copies: environments that evaluation runs side by side for each replica.
+        curve_episodes: the most evaluation episodes for a row of the metrics, to spare time.
+        source: in place of `id`, an environment object or a function that makes one.
     """
 
     name = "gym"

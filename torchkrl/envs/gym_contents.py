@@ -17,17 +17,8 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-_VALUES = (
-    type(None),
-    str,
-    bytes,
-    numbers.Number,
-    np.generic,
-    np.ufunc,
-    enum.Enum,
-    type,
-    ModuleType,
-)
+_DATA = (type(None), str, bytes, numbers.Number, np.generic, enum.Enum)
+_VALUES = (*_DATA, np.ufunc, type, ModuleType)
 # In a path, the step into what a library's object gives to be pickled.
 PICKLED = ".__reduce__()"
 FUNCTION_STATE = ("__defaults__", "__kwdefaults__", "__dict__")

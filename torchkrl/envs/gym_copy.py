@@ -12,7 +12,7 @@ from torchkrl.errors import EnvironmentFailure
 
 
 class GymCopy:
-    """Observations and actions are flat float64 arrays."""
+    """One environment, with its observations and actions as flat float64 arrays."""
 
     def __init__(self, env: Any, task: Task) -> None:
         self.env, self.task = env, task

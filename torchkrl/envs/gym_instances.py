@@ -18,13 +18,16 @@ logger = logging.getLogger(__name__)
 # Evaluation has the seeds below this to itself.
 FIRST_TRAINING_SEED = 2**20
 
+# An episode's observations, and the actions between them.
+History = tuple[list[np.ndarray], list[np.ndarray]]
+
 
 def _indices(flags: Flags) -> list[int]:
     return [index for index, flag in enumerate(flags.tolist()) if flag]
 
 
 class GymInstances(Instances):
-    """An environment's state cannot be saved in general, so this keeps how each was reached."""
+    """A copy for each replica, with how its state was reached, since that cannot be saved."""
 
     def __init__(
         self, copies: Sequence[GymCopy], streams: Streams, replay: bool, owned: bool
@@ -32,10 +35,7 @@ class GymInstances(Instances):
         self.copies, self.streams, self.replay, self.owned = copies, streams, replay, owned
         self.observations = np.zeros((len(copies), copies[0].task.observations.size))
         self.seeds = [0] * len(copies)
-        # The episode's observations, and the actions between them. None after a failure.
-        self.histories: list[tuple[list[np.ndarray], list[np.ndarray]] | None] = [None] * len(
-            copies
-        )
+        self.histories: list[History | None] = [None] * len(copies)  # None after a failure.
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.tensor(array, device=self.streams.device)

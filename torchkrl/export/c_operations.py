@@ -14,36 +14,17 @@ from torchkrl.errors import InputError
 
 Writer = Any  # c_trace.Writer, which imports this table.
 
-FUNCTIONS = (
-    "exp",
-    "log",
-    "log1p",
-    "sin",
-    "cos",
-    "tan",
-    "tanh",
-    "atan",
-    "sqrt",
-    "erf",
-    "erfc",
-    "floor",
-)
-RELATIONS = {
-    "lt": "<",
-    "le": "<=",
-    "gt": ">",
-    "ge": ">=",
-    "eq": "==",
-    "ne": "!=",
-    "mul": "*",
-    "div": "/",
-}
-RELATIONS |= {"bitwise_and": "&&", "bitwise_or": "||", "logical_and": "&&", "logical_or": "||"}
+FUNCTIONS = ("exp", "log", "log1p", "sqrt", "floor", "erf", "erfc")
+TRIGONOMETRY = ("sin", "cos", "tan", "tanh", "atan")
+RELATIONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+LOGIC = {"bitwise_and": "&&", "bitwise_or": "||", "logical_and": "&&", "logical_or": "||"}
 # fmin and fmax would drop a NaN, and so turn it into a limit.
 LESSER, GREATER = (f"isnan({{0}}) || {{0}} {symbol} {{1}} ? {{0}} : {{1}}" for symbol in "<>")
 ELEMENTWISE = {
-    **{name: f"{name}({{}})" for name in FUNCTIONS},
-    **{name: f"{{}} {symbol} {{}}" for name, symbol in RELATIONS.items()},
+    **{name: f"{name}({{}})" for name in FUNCTIONS + TRIGONOMETRY},
+    **{name: f"{{}} {symbol} {{}}" for name, symbol in (RELATIONS | LOGIC).items()},
+    "mul": "{} * {}",
+    "div": "{} / {}",
     "neg": "-{}",
     "abs": "fabs({})",
     "sign": "({0} > 0) - ({0} < 0)",

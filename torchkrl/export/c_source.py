@@ -146,10 +146,8 @@ def _from_table(controller: GreedyQ | SparseActions) -> tuple[str, str]:
         "precisions": expansion.kernel.precisions(expansion.scaling),
     }
     if isinstance(controller, GreedyQ):
-        arrays["options"], ending = (
-            controller.options,
-            BEST_OPTION.format(size=controller.options.shape[1]),
-        )
+        arrays["options"] = controller.options
+        ending = BEST_OPTION.format(size=controller.options.shape[1])
     else:
         arrays, ending = arrays | {"low": controller.low, "high": controller.high}, WITHIN_LIMITS
     count, dims = centres.shape

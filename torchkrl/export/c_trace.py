@@ -29,6 +29,8 @@ def _storage(tensor: Tensor) -> Tensor:
 
 
 class Writer(TorchDispatchMode):
+    """A torch mode that records each operation on the observation as C arrays and loops."""
+
     def __init__(self, observation: Tensor) -> None:
         super().__init__()
         self.arrays = {_address(observation): "observation"}

@@ -21,10 +21,15 @@ from torchkrl.streams import Streams
 
 Observations = Float[Tensor, "point dim"]
 
+# In shares of each range: several, so that EGD can choose how sharp each feature is.
 WIDTHS = (0.04, 0.08, 0.16, 0.4)
+# The states to imitate on, and the centres offered among them. The fit's cost is their product.
 STATES, CENTRES = 2000, 300
+# In standard deviations. Without it the draws, held-out ones too, would repeat the same points.
+JITTER = 0.1
 # Each round adds the states that the small policy reaches in the model, labelled by the large one.
 ROUNDS, ROLLOUTS, ROLLOUT_STEPS, STATES_PER_ROUND = 4, 60, 60, 800
+# Each refit changes which states count. The ridge keeps the solve defined when few of them do.
 REFITS, RIDGE = 12, 1e-7
 # Draws that look for gaps in the states. More would take features from the states themselves.
 PROBES = 600
@@ -37,16 +42,11 @@ def shrink(learner: Learner, replica: int, most: int) -> tuple[Controller, dict[
     Gaussians fade away from the states that they are fitted on. So the controller is confined to
     those states' box, and is taught to act in that box's gaps as at the nearest of them.
     """
-    teacher, actions, chart = (
-        learner.controller(replica),
-        learner.task.actions,
-        learner.chart(replica),
-    )
+    teacher, chart = learner.controller(replica), learner.chart(replica)
     if chart is None:
         raise InputError("This run has no trained policy to shrink. Resume it first.")
-    options = getattr(
-        teacher, "options", None if actions.choices is None else actions.options(0, "cpu")
-    )
+    actions = learner.task.actions
+    options = getattr(teacher, "options", actions.options(0, "cpu") if actions.choices else None)
     outputs = actions.size if options is None else len(options)
     if most < outputs:
         raise InputError(
@@ -57,10 +57,8 @@ def shrink(learner: Learner, replica: int, most: int) -> tuple[Controller, dict[
         return torch.cat([teacher(part[None])[0] for part in points.split(256)])
 
     streams = Streams.seeded(0, 1)
-    starts, held_out = (
-        _typical(chart, streams, "fit", STATES),
-        _typical(chart, streams, "test", STATES // 4),
-    )
+    starts = _typical(chart, streams, "fit", STATES)
+    held_out = _typical(chart, streams, "test", STATES // 4)
     states, chosen = starts, label(starts)
     scaling = _scaling(learner.task.observations, starts)
     probes = _probes(chart, streams)
@@ -93,9 +91,8 @@ def _typical(chart: Chart, streams: Streams, purpose: str, count: int) -> Observ
     if chart.typical is None:
         return chart.observe(space.spread(streams.uniform(purpose, 0, count, space.size)[0]))
     rows = (streams.uniform(purpose, 1, count)[0] * len(chart.typical)).long()
-    jitter = (
-        0.1 * chart.typical.std(0, correction=0) * streams.normal(purpose, 2, count, space.size)[0]
-    )
+    normal = streams.normal(purpose, 2, count, space.size)[0]
+    jitter = JITTER * chart.typical.std(0, correction=0) * normal
     return chart.observe(space.clamped(chart.typical[rows] + jitter))
 
 
@@ -119,9 +116,8 @@ def _gaps(
 def _scaling(space: Space, states: Observations) -> Scaling:
     low, high = states.aminmax(dim=0)
     span = torch.where(high > low, high - low, 1.0)
-    span[[*space.angles, *(dim for pair in recognise_pairs(space, states) for dim in pair)]] = (
-        math.tau
-    )
+    paired = [dim for pair in recognise_pairs(space, states) for dim in pair]
+    span[[*space.angles, *paired]] = math.tau
     return Scaling((low + high)[None, None] / 2, span[None, None], space.angles)
 
 
@@ -148,14 +144,8 @@ def _fit(scaling: Scaling, states: Observations, targets: Tensor, most: int) -> 
     expansion = KernelExpansion(Gaussians(WIDTHS), scaling, outputs)
     offered = expansion.offer(states[None, informative_rows(scaling(states[None])[0], CENTRES)])
     columns = expansion.basis(offered)(states[None])[0]
-    path = EGD()(
-        columns,
-        targets.T,
-        penalty=columns.norm(dim=0),
-        max_active=most // outputs,
-        lambda_ratio=1e-4,
-    )
-    weights = path.weights
+    norms, each = columns.norm(dim=0), most // outputs
+    weights = EGD()(columns, targets.T, penalty=norms, max_active=each, lambda_ratio=1e-4).weights
     for output, target in enumerate(targets.T):
         used = weights[output] != 0
         weights[output, used] = _saturating_fit(columns[:, used], target)

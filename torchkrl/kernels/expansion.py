@@ -14,7 +14,7 @@ SHARED = -1
 
 
 class Features(NamedTuple):
-    """`owners` gives the output that each feature adds to, or `SHARED` for all of them."""
+    """Kernels on centres. `owners` gives the output that each adds to, or `SHARED` for all."""
 
     centres: Float[Tensor, "replica feature dim"]
     kinds: Int[Tensor, "replica feature"]
@@ -29,7 +29,7 @@ class Features(NamedTuple):
 
 
 class KernelExpansion(Growing):
-    """f(s) = sum_j w_j k_j(c_j, s). Replicas with fewer features are padded with zero weights."""
+    """The sum f(s) = sum_j w_j k_j(c_j, s). Zero weights pad replicas with fewer features."""
 
     centres: Float[Tensor, "replica feature dim"]
     kinds: Int[Tensor, "replica feature"]
@@ -85,10 +85,8 @@ class KernelExpansion(Growing):
     def bound(self) -> tuple[Basis, Float[Tensor, "replica feature output"]]:
         """The basis, and each feature's weight in each output; kept until the sum changes."""
         if self._bound is None:
-            owners = self.owners[..., None]
-            feeds = (owners == SHARED) | (
-                owners == torch.arange(self.outputs, device=owners.device)
-            )
+            outputs = torch.arange(self.outputs, device=self.owners.device)
+            feeds = (self.owners[..., None] == SHARED) | (self.owners[..., None] == outputs)
             self._bound = self.basis(self.features), self.weights[..., None] * feeds
         return self._bound
 

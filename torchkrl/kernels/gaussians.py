@@ -21,7 +21,7 @@ LEAST_EXPONENT = -100.0
 
 @dataclass(eq=False)
 class Gaussians(KernelSet):
-    """k(c, s) = exp(-|c - s|^2 / (2 width^2)), on states scaled to a unit range.
+    """Kernels k(c, s) = exp(-|c - s|^2 / (2 width^2)), on states scaled to a unit range.
 
     Args:
         widths: standard deviations, each a kind of kernel.
@@ -76,7 +76,7 @@ class Gaussians(KernelSet):
 
 
 class GaussianBasis(nn.Module):
-    """The exponent is linear in (x^2, x, 1), so one matrix product gives it for all pairs."""
+    """Gaussian features. Their exponents are linear in (x^2, x, 1), so one product gives all."""
 
     coefficients: Float[Tensor, "replica term feature"]
 

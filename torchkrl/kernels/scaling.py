@@ -10,7 +10,7 @@ from torchkrl.spaces import Device, Space, embed_angles, embedded_dims
 
 
 class Scaling(Growing):
-    """Measures each coordinate in its `span`, with each angle wrapped round a circle.
+    """A map to coordinates in units of `span`, with each angle wrapped round a circle.
 
     The distance between angles is then the chord, which is smooth everywhere and lets one matrix
     product give all distances. Output e is a function of input coordinate `sources[e]`.

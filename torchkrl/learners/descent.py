@@ -49,14 +49,12 @@ def offer(
     """Every kind on every state or, past `most`, a random subset; and the row of each centre."""
     replicas, count, dims = states.shape
     kinds = expansion.kernel.kinds(dims)
-    if count * kinds <= most:
-        chosen = torch.arange(count * kinds, device=states.device).expand(replicas, -1)
+    if (total := count * kinds) <= most:
+        chosen = torch.arange(total, device=states.device).expand(replicas, -1)
     else:
         # One from each of `most` equal stretches of the list, which hardly ever repeats.
-        stretches = streams.uniform("candidates", counter, most) + torch.arange(
-            most, device=states.device
-        )
-        chosen = (stretches * (count * kinds / most)).long()
+        within = streams.uniform("candidates", counter, most)
+        chosen = ((within + torch.arange(most, device=states.device)) * (total / most)).long()
     rows = chosen // kinds
     centres = states.take_along_dim(rows[..., None], 1)
     return Features(centres, chosen % kinds, torch.full_like(rows, SHARED)), rows

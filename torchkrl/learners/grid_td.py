@@ -13,12 +13,13 @@ from torchkrl.learners.descent import bellman_columns, check_kernel
 from torchkrl.learners.lookahead import LookaheadLearner
 from torchkrl.planners.value.support import Support
 
+# The grid grows as a power of the coordinates, and every step visits all of it.
 MOST_FEATURES = 20_000
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class GridTD(LookaheadLearner):
-    """The weights move after every step, and the policy after every episode.
+    """TD(lambda) on a grid. The weights move at every step, and the policy at every episode.
 
     `narrowing` scales the kernels' widths, since a full grid does best with narrower ones than a
     sparse learner. `step_size` is shared among the kernels on each centre.

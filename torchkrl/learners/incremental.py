@@ -20,7 +20,7 @@ REMEMBERED = 1500
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class IncrementalTD(LookaheadLearner):
-    """The candidates are the features in use, and every kernel on every state just visited."""
+    """TD by one descent an episode, over the features in use and every kernel on its states."""
 
     kernel: KernelSet = field(default_factory=Gaussians)
     alpha: float = 0.77

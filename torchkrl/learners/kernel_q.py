@@ -19,9 +19,11 @@ from torchkrl.learners.returns import discounted_sums, temporal_differences
 from torchkrl.policies.sparse import GreedyQ
 from torchkrl.spaces import Space
 
-# Replay draws stretches of this many consecutive steps.
+# Replay draws stretches of this many consecutive steps, since a lambda-return needs what followed.
 STRETCH = 50
+# These bound the cost of an update: its candidates, its descent, and the outputs of Q.
 CENTRES_OFFERED, MOST_STEPS, MOST_OPTIONS = 40, 100, 100
+# A feature of one action costs this much more, so that what the actions share is learned once.
 OWN_PENALTY = 2.0
 # The unit range of a coordinate, in standard deviations of the states seen.
 RANGE_IN_DEVIATIONS = 8.0
@@ -29,7 +31,7 @@ RANGE_IN_DEVIATIONS = 8.0
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class KernelQ(Learner):
-    """Q(s, a) as a sum of features, each shared by all actions or belonging to one."""
+    """Q-learning with replay, on a sum of features each shared by all actions or owned by one."""
 
     name = "kernel_q"
     default_budget: ClassVar[dict[str, int]] = {"transitions": 30_000}
@@ -71,7 +73,6 @@ class KernelQ(Learner):
         self.options = actions.options(self.action_levels, self.device)
         span = self.options.new_ones(self.replicas, 1, seen.size)
         self.worths = KernelExpansion(self.kernel, Scaling(0 * span, span, seen.angles), count)
-        self._greedy = (GreedyQ(self.worths, self.options),)
         self.memory = Transitions.empty(self.replicas, seen.size, actions.size, self.device)
         self.updates = 0
 
@@ -87,10 +88,8 @@ class KernelQ(Learner):
     ) -> Float[Tensor, "replica action"]:
         draw, pick = self.streams.uniform("explore", clock, 2).unbind(1)
         greedy = self.worths(observations[:, None])[:, 0].argmax(-1)
-        random = (pick * len(self.options)).long()
-        return self.options[
-            torch.where(draw < (self.epsilon if self.updates else 1), random, greedy)
-        ]
+        random, chance = (pick * len(self.options)).long(), self.epsilon if self.updates else 1
+        return self.options[torch.where(draw < chance, random, greedy)]
 
     def update(self, transitions: Transitions) -> None:
         # The next update's first row may not follow on, as after a resume on hardware.
@@ -136,16 +135,12 @@ class KernelQ(Learner):
         errors = discounted_sums(deltas, self.gamma * self.trace_decay * batch.continues.double())
         targets = (errors + best - now.gather(2, taken[..., None])[..., 0]) * valid
 
-        rows = (
-            self.streams.uniform("centres", self.updates, CENTRES_OFFERED) * valid.shape[1]
-        ).long()
+        draws = self.streams.uniform("centres", self.updates, CENTRES_OFFERED)
+        rows = (draws * valid.shape[1]).long()
         shared = worths.offer(states.take_along_dim(rows[..., None], 1))
-        kinds = self.kernel.kinds(states.shape[-1])
-        offered = shared.join(
-            shared._replace(owners=taken.gather(1, rows).repeat_interleave(kinds, 1))
-        )
-        usable = valid.gather(1, rows).repeat_interleave(kinds, 1)
-        penalty = torch.ones_like(usable, dtype=targets.dtype).masked_fill(~usable, torch.inf)
+        rows = rows.repeat_interleave(self.kernel.kinds(states.shape[-1]), 1)
+        offered = shared.join(shared._replace(owners=taken.gather(1, rows)))
+        penalty = torch.ones_like(targets).masked_fill(~valid, torch.inf).gather(1, rows)
 
         def columns(features: Features) -> Columns:
             owners = features.owners[:, None]
@@ -165,9 +160,8 @@ class KernelQ(Learner):
         )
 
     def controller(self, replica: int | None = None) -> GreedyQ:
-        if replica is None:
-            return self._greedy[0]
-        return GreedyQ(self.worths.replica(replica), self.options)
+        worths = self.worths if replica is None else self.worths.replica(replica)
+        return GreedyQ(worths, self.options)
 
     def feature_counts(self) -> Int[Tensor, "replica"]:
         return self.worths.mask.sum(1)
@@ -176,11 +170,9 @@ class KernelQ(Learner):
         seen = self.memory.replica(replica).states
         if not len(seen):
             return None
-        low, high = seen.aminmax(dim=0)
+        (low, high), observed = seen.aminmax(dim=0), self.task.observations
         high = torch.where(high > low, high, low + 1)
-        space = Space(
-            self.task.observations.names, low.tolist(), high.tolist(), self.task.observations.angles
-        )
+        space = Space(observed.names, low.tolist(), high.tolist(), observed.angles)
         return Chart(space, self.worths.centres[replica][self.worths.mask[replica]], typical=seen)
 
     def get_extra_state(self) -> dict[str, Any]:

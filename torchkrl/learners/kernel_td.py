@@ -12,7 +12,7 @@ from torchkrl.learners.returns import PerStep, discounted_sums
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class KernelTD(IncrementalTD):
-    """Fits k(s_t) to y_t = delta_t + gamma lambda y_{t+1}, the error of the lambda-return."""
+    """Kernel TD(lambda): k(s_t) fits y_t = delta_t + gamma lambda y_{t+1}, the return's error."""
 
     name = "kernel_td"
     gamma: float = 0.85
@@ -26,6 +26,5 @@ class KernelTD(IncrementalTD):
         return basis(transitions.states)
 
     def targets(self, deltas: PerStep, transitions: Transitions) -> PerStep:
-        return discounted_sums(
-            deltas, self.gamma * self.trace_decay * transitions.continues.double()
-        )
+        decay = self.gamma * self.trace_decay * transitions.continues.double()
+        return discounted_sums(deltas, decay)

@@ -13,9 +13,11 @@ from torchkrl.policies import Lookahead
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class LookaheadLearner(Learner):
-    """Args:
-    gamma: the discount.
-    action_levels: values tried on each axis of a continuous action.
+    """A learner of a value function, which acts by looking one step ahead in the task's model.
+
+    Args:
+        gamma: the discount.
+        action_levels: values tried on each axis of a continuous action.
     """
 
     gamma: float = 0.9
@@ -58,8 +60,6 @@ class LookaheadLearner(Learner):
         return self.values.mask.sum(1)
 
     def chart(self, replica: int) -> Chart:
-        space, centres = (
-            self.task.observations,
-            self.values.centres[replica][self.values.mask[replica]],
-        )
+        space = self.task.observations
+        centres = self.values.centres[replica][self.values.mask[replica]]
         return Chart(space, centres, move=lambda *step: space.clamped(self.model.move(*step)))

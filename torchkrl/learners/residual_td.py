@@ -11,7 +11,7 @@ from torchkrl.learners.returns import PerStep
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class ResidualTD(IncrementalTD):
-    """Fits k(s_t) - gamma k(s_{t+1}) to delta_t. Like any residual method, noise biases it."""
+    """Residual-gradient TD: k(s_t) - gamma k(s_{t+1}) fits delta_t, so noise biases it."""
 
     name = "residual_td"
     residual_ratio: float = 0.5

@@ -1,7 +1,7 @@
 """Sparse least-squares TD, in policy iteration: Loth, Davy and Preux (2007), section III.A."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -22,7 +22,7 @@ from torchkrl.streams import Streams
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class SparseLSTD(LookaheadLearner):
-    """Each batch of uniform states gets `iterations` rounds of greedy steps and evaluation.
+    """Sparse least-squares TD, with `iterations` of policy iteration on each uniform batch.
 
     The LASSO on k(s) - gamma k(s') minimises the Bellman residual, so noise biases the values.
     """
@@ -63,35 +63,24 @@ class SparseLSTD(LookaheadLearner):
     def update(self, transitions: Transitions) -> None:
         """Only the states are used: the model says where the greedy action leads."""
         # A short last batch is made up from the one before.
-        states = self.states = torch.cat([self.states, transitions.states], 1)[
-            :, -self.batch :
-        ].clone()
+        self.states = torch.cat([self.states, transitions.states], 1)[:, -self.batch :].clone()
         for _ in range(self.iterations):
             rounds = int(self.rounds)
-            actions = torch.cat([self.controller()(part) for part in states.split(100, 1)], 1)
-            normal = self.model.draw_noise(self.streams, rounds + 1, states.shape[1])
-            next_states, rewards, terminated = self.model.step(states, actions, normal)
-            self._evaluate(
-                self.values, states, rewards, next_states, terminated, self.streams, rounds
-            )
+            actions = torch.cat([self.controller()(part) for part in self.states.split(100, 1)], 1)
+            normal = self.model.draw_noise(self.streams, rounds + 1, self.states.shape[1])
+            steps = self.states, *self.model.step(self.states, actions, normal)
+            self._evaluate(self.values, steps, self.streams, rounds)
             self.rounds += 1
 
     def _evaluate(
-        self,
-        values: KernelExpansion,
-        states: Tensor,
-        rewards: Tensor,
-        next_states: Tensor,
-        terminated: Tensor,
-        streams: Streams,
-        counter: int,
+        self, values: KernelExpansion, steps: Sequence[Tensor], streams: Streams, counter: int
     ) -> None:
+        states, next_states, rewards, terminated = steps
         offered, _ = offer(values, states, self.candidates, streams, counter)
         features = values.features.join(offered)
         mask = torch.cat([values.mask, torch.ones_like(offered.kinds, dtype=torch.bool)], 1)
-        columns = bellman_columns(
-            values.basis(features), states, next_states, terminated, self.gamma
-        )
+        basis = values.basis(features)
+        columns = bellman_columns(basis, states, next_states, terminated, self.gamma)
         result = EGD()(
             columns,
             rewards,
@@ -114,27 +103,20 @@ class SparseLSTD(LookaheadLearner):
 
         It needs no environment and no training. `angles` indexes the coordinates that wrap.
         """
-        now, gained, later = (
-            tensor(np.array(part), "cpu") for part in (states, rewards, next_states)
-        )
+        now, gained, later = (tensor(np.array(x), "cpu") for x in (states, rewards, next_states))
         ended = gained.isnan() if terminated is None else tensor(np.array(terminated), "cpu").bool()
-        if (
-            now.ndim != 2
-            or later.shape != now.shape
-            or not gained.shape == ended.shape == now.shape[:1]
-        ):
+        rows = now.shape[:1]
+        if not (now.ndim == 2 and later.shape == now.shape and gained.shape == ended.shape == rows):
             raise InputError("states and next_states must be [N, D], rewards and terminated [N].")
         if not len(now) or not all(part.isfinite().all() for part in (now, gained, later)):
             raise InputError("The transitions are empty, or hold NaN or infinity.")
         low, high = torch.cat([now, later]).aminmax(dim=0)
         low[list(angles)], high[list(angles)] = -math.pi, math.pi
-        box = Space(
-            [""] * len(low), low.tolist(), torch.where(high > low, high, low + 1).tolist(), angles
-        )
+        high = torch.where(high > low, high, low + 1)
+        box = Space([""] * len(low), low.tolist(), high.tolist(), angles)
         values = KernelExpansion(self.kernel, Scaling.of(box, 1, "cpu"))
-        self._evaluate(
-            values, now[None], gained[None], later[None], ended[None], Streams.seeded(0, 1), 0
-        )
+        steps = [part[None] for part in (now, later, gained, ended)]
+        self._evaluate(values, steps, Streams.seeded(0, 1), 0)
 
         def value(points: ArrayLike) -> np.ndarray:
             given = tensor(np.array(points), "cpu")

@@ -27,6 +27,8 @@ POOLED = ("seed", "replicas", "device", "hydra", "report", "checkpoint.seconds",
 
 
 class Result(NamedTuple):
+    """A finished run, as far as a comparison needs it. `unit` is that of its budget."""
+
     choices: dict[str, str]
     metrics: Metrics
     unit: str

@@ -9,7 +9,7 @@ from torchkrl.plots.sweep import interval
 
 
 class Claim(NamedTuple):
-    """`margin` has an entry for each replica, and its mean is positive if the claim holds."""
+    """A statement with its evidence. It holds if the mean of `margin` over replicas is positive."""
 
     text: str
     measure: str

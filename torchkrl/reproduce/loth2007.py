@@ -30,6 +30,7 @@ FIGURES = {
     "5_feature_growth": ["long_td", "long_residual"],
 }
 EARLY, LATE = "mean score up to episode 50", "final score"
+GROWTH = "final features over those halfway"
 
 
 def quick(name: str) -> list[str]:
@@ -47,19 +48,16 @@ def claims(folder: Path) -> list[Claim]:
     metrics = {name: read_result(folder / name).metrics for name in LABELS}
 
     def measured(name: str, measure: str) -> np.ndarray:
-        column = metrics[name].column("features" if measure == "features" else "score").numpy()
-        early = metrics[name].column("episodes")[:, 0].numpy() <= 50
-        return column[early].mean(0) if measure == EARLY else column[-1]
+        column = metrics[name].column("score" if measure in (EARLY, LATE) else "features").numpy()
+        episodes = metrics[name].column("episodes")[:, 0].numpy()
+        if measure == GROWTH:
+            return column[-1] / column[episodes >= halfway][0]
+        return column[episodes <= 50].mean(0) if measure == EARLY else column[-1]
 
     def more(text: str, measure: str, first: str, second: str) -> Claim:
         return exceeds(text, measure, measured(first, measure), measured(second, measure))
 
-    def growth(name: str) -> np.ndarray:
-        counts = metrics[name].column("features").numpy()
-        return counts[-1] / counts[metrics[name].column("episodes")[:, 0].numpy() >= halfway][0]
-
     halfway = float(metrics["long_td"].last()["episodes"][0]) / 2
-    ratio = "final features over those halfway"
     change = measured("multi", "features") / measured("base", "features")
     return [
         more("alpha 1 needs more features than 0.77.", "features", "alpha_1", "base"),
@@ -80,14 +78,14 @@ def claims(folder: Path) -> list[Claim]:
         more("Residual-gradient TD learns faster than kernel TD.", EARLY, "residual", "base"),
         at_most(
             "Residual-gradient TD's feature count levels off (taken as under 10% more).",
-            ratio,
-            growth("long_residual"),
+            GROWTH,
+            measured("long_residual", GROWTH),
             1.1,
         ),
-        exceeds(
+        more(
             "Kernel TD's feature count grows more than residual-gradient TD's.",
-            ratio,
-            growth("long_td"),
-            growth("long_residual"),
+            GROWTH,
+            "long_td",
+            "long_residual",
         ),
     ]

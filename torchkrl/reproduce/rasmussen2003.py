@@ -33,40 +33,26 @@ def figures(folder: Path) -> Iterator[tuple[str, Figure]]:
 
 
 def claims(folder: Path) -> list[Claim]:
-    found = []
-    for name, label in LABELS.items():
-        run: Any = Run.open(folder / name, device="cpu")
-        agents, held_out = run.learner.agents, run.env.held_out(run.device).test
+    return [
+        claim._replace(text=f"[{label}] {claim.text}")
+        for name, label in LABELS.items()
+        for claim in _claims(Run.open(folder / name, device="cpu"), name != "stabilised")
+    ]
+
+
+def _claims(run: Any, of_model: bool) -> Iterator[Claim]:
+    agents, held_out = run.learner.agents, run.env.held_out(run.device).test
+    if of_model:
         models = [agent.planner.mdp.dynamics for agent in agents]
         errors = np.array([model_errors(model, held_out).rmse[0].numpy() for model in models])
-        paths = run.env.rollout(run.learner.controller(), len(agents), 1, run.device).states
-        near = (paths[:, :, 0, 0] - tensor(hill.GOAL[0], run.device)).abs() <= hill.TARGET_RADIUS
-        arrival = (near.cumsum(0) == 0).sum(0).numpy() + 1.0
-        parked = np.array(run.summary["parked"])
-        iterations = np.array(run.summary["iterations"], float)
-        if name != "stabilised":
-            found += [
-                at_most(
-                    f"[{label}] The model's error in x is within 0.02.", "RMSE", errors[:, 0], 0.02
-                ),
-                at_most(f"[{label}] Its error in speed is within 0.2.", "RMSE", errors[:, 1], 0.2),
-            ]
-        found += [
-            # The count includes the iteration that finds no change.
-            at_most(
-                f"[{label}] Values are stable after 6 improvements.",
-                "iterations",
-                iterations - 1,
-                6.5,
-            ),
-            at_most(
-                f"[{label}] The car arrives in about 5 steps (taken as 6).", "steps", arrival, 6.5
-            ),
-            Claim(
-                f"[{label}] It then stays (taken as in most runs).",
-                "parked",
-                [parked],
-                parked - 0.5,
-            ),
-        ]
-    return found
+        yield at_most("The model's error in x is within 0.02.", "RMSE", errors[:, 0], 0.02)
+        yield at_most("Its error in speed is within 0.2.", "RMSE", errors[:, 1], 0.2)
+    # The count includes the iteration that finds no change.
+    improvements = np.array(run.summary["iterations"], float) - 1
+    yield at_most("Values are stable after 6 improvements.", "iterations", improvements, 6.5)
+    paths = run.env.rollout(run.learner.controller(), len(agents), 1, run.device).states
+    near = (paths[:, :, 0, 0] - tensor(hill.GOAL[0], run.device)).abs() <= hill.TARGET_RADIUS
+    arrival = (near.cumsum(0) == 0).sum(0).numpy() + 1.0
+    yield at_most("The car arrives in about 5 steps (taken as 6).", "steps", arrival, 6.5)
+    parked = np.array(run.summary["parked"])
+    yield Claim("It then stays (taken as in most runs).", "parked", [parked], parked - 0.5)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 @dataclass
 class Account:
-    """Each row read starts a transition, or is counted in `rest` under the reason why not."""
+    """A file's tally: each row read starts a transition, or is in `rest` with the reason."""
 
     path: Path
     read: int = 0

@@ -11,11 +11,13 @@ from torch import Tensor
 from torchkrl.envs.transitions import Transitions
 from torchkrl.spaces import wrap_axes
 
+# An action with more levels than this is taken to be continuous.
 MOST_LEVELS = 9
 # Beside a switched action, continuous ones get a grid with about this many choices in all.
 MOST_CHOICES = 81
 # An action follows from the state if that predicts it with this share of a constant guess's error.
 UNEXPLAINED = 0.2
+# That test compares every pair of ROWS rows, but for those close in time: in one of BLOCKS blocks.
 ROWS, BLOCKS = 1000, 10
 
 
@@ -34,25 +36,17 @@ def choices(
 ) -> list[list[float]]:
     """The logged combinations of the switched actions alone, since others may be interlocked."""
     settings = [
-        dict(zip(switched, row, strict=True))
+        {axis: [level] for axis, level in zip(switched, row, strict=True)}
         for row in logged[:, switched].unique(dim=0).tolist()
         if all(low[axis] <= level <= high[axis] for axis, level in zip(switched, row, strict=True))
     ]
-    free = [axis for axis in range(len(low)) if axis not in switched]
-    room = (MOST_CHOICES / max(len(settings), 1)) ** (1 / max(len(free), 1))
+    room = (MOST_CHOICES / max(len(settings), 1)) ** (1 / max(len(low) - len(switched), 1))
     steps = max(2 * math.floor((room - 1) / 2), 2)  # Even, so that the middle is on the grid.
-    grids = [
-        [
-            min(low[axis] + (high[axis] - low[axis]) * i / steps, high[axis])
-            for i in range(steps + 1)
-        ]
-        for axis in free
-    ]
-    rows = [
-        [(setting | dict(zip(free, point, strict=True)))[axis] for axis in range(len(low))]
-        for setting in settings
-        for point in itertools.product(*grids)
-    ]
+    grids = {
+        axis: [min(least + (most - least) * i / steps, most) for i in range(steps + 1)]
+        for axis, (least, most) in enumerate(zip(low, high, strict=True))
+    }
+    rows = [list(row) for held in settings for row in itertools.product(*(grids | held).values())]
     return sorted(rows, key=lambda row: sum(map(abs, row)))  # Ties go to the mildest action.
 
 

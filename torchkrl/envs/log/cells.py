@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float
 
 from torchkrl.errors import InputError
 
+# The cells of a column that decide how it is written, since matching all is slow.
 SAMPLE = 2000
 FLAGS = {"true": "1", "yes": "1", "false": "0", "no": "0", "on": "1", "off": "0"}
 # What loggers write for a failed reading: runs of nines, the ends of 16- and 32-bit integers, a

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -32,17 +32,9 @@ GOAL_SHAPES = {"gaussian": GaussianReward, "quadratic": QuadraticReward}
 logger = logging.getLogger(__name__)
 
 
-class Reading(NamedTuple):
-    """`applied` is the actions of `learned` as they were logged, before any resampling."""
-
-    learned: Transitions
-    held: Transitions | None
-    applied: Float[Tensor, "row action"]
-
-
 @dataclass(eq=False, kw_only=True)
 class Log(Layout, Environment):
-    """Row t holds a state, the action then applied, and the reward that followed.
+    """CSV logs, in which row t holds a state, the action then applied, and the reward for it.
 
     `reward` is a column, or a function of NumPy batches (states, actions, next_states).
     docs/logs.md describes the other settings.
@@ -78,24 +70,20 @@ class Log(Layout, Environment):
         self._check_numbers()
 
     def _check_numbers(self) -> None:
-        owners = {"goal": self.state, "tolerance": self.state}
-        for key, columns in (
-            owners | {"action_low": self.action, "action_high": self.action}
-        ).items():
+        for key in ("goal", "tolerance", "action_low", "action_high"):
+            columns = self.action if key.startswith("action") else self.state
+            interval = "(0, inf]" if key == "tolerance" else "(-inf, inf)"
             values = listed(getattr(self, key), key)
             if values and len(values) != len(columns):
                 raise InputError(f"env.{key} needs one number for each of {columns}, not {values}.")
             for value in values:
-                check_number(
-                    f"env.{key}", value, "(0, inf]" if key == "tolerance" else "(-inf, inf)"
-                )
+                check_number(f"env.{key}", value, interval)
             setattr(self, key, values or None)
 
     def _goal_reward(self) -> StateReward | None:
         if self.goal is None:
             return None
-        angles = [self.state.index(name) for name in self.angles]
-        return GOAL_SHAPES[self.goal_shape](self.goal, self.tolerance, angles)
+        return GOAL_SHAPES[self.goal_shape](self.goal, self.tolerance, self.angle_axes)
 
     def _check_reward(self) -> None:
         given = [self.reward, self.reward_function, self.goal]
@@ -108,10 +96,11 @@ class Log(Layout, Environment):
     @cached_property
     def recorded(self) -> tuple[Transitions, Transitions | None]:
         """The transitions of `path` and of `holdout`, with no replica axis."""
-        return self._reading.learned, self._reading.held
+        return self._reading[:2]
 
     @cached_property
-    def _reading(self) -> Reading:
+    def _reading(self) -> tuple[Transitions, Transitions | None, Float[Tensor, "row action"]]:
+        """`recorded`, and the actions of `path` as they were logged, before any resampling."""
         from torchkrl.envs.log import pairing, rows, table  # pandas is slow to import.
 
         self._check_reward()
@@ -129,7 +118,7 @@ class Log(Layout, Environment):
             # No lower level is shown by default, in Python or on the command line.
             logger.warning("%s", account.text(len(each[-1].states), dt))
         count = len(self.path)
-        return Reading(
+        return (
             self._joined(each[:count], "path"),
             self._joined(each[count:], "holdout") if self.holdout else None,
             torch.cat([torch.from_numpy(file.applied) for file in files[:count]]),
@@ -155,13 +144,13 @@ class Log(Layout, Environment):
 
     @cached_property
     def _actions(self) -> Actions:
-        logged, averaged = self._reading.applied, self._reading.learned.actions
+        learned, _, logged = self._reading
         unset: list[Any] = [None] * len(self.action)
         low, high = (list(limits or unset) for limits in (self.action_low, self.action_high))
         switched = []
         continuous = self.action if self.continuous is True else self.continuous or ()
         for axis, name in enumerate(self.action):
-            column, steps = logged[:, axis], averaged[:, axis]
+            column, steps = logged[:, axis], learned.actions[:, axis]
             if (width := column.max() - column.min()) == 0 or steps.std() < AVERAGED_OUT * width:
                 where = "from step to step (env.dt)" if width else "in the log"
                 raise InputError(

@@ -12,6 +12,7 @@ from torchkrl.envs.log.lines import NUMBER, cells_of, has_number, literal_cells,
 from torchkrl.errors import InputError, suggestion
 
 SEPARATORS = (",", ";", "\t", "|", " ")
+# Every line up to here is ranked under every separator, which is too slow for a whole file.
 HEADER_WITHIN = 200
 COMMENT = re.compile(r"^(?:#+|%+|//)\s*")
 UNIT = re.compile(r"\s*(?:\[.*\]|\(.*\))$")
@@ -22,7 +23,7 @@ NAME_THEM = (
 
 
 class Header(NamedTuple):
-    """`end` is its last line, or 0 if the file has none. `sample` is rows of numbers below it."""
+    """A file's column names, which `end` at that line (0 if supplied), over a `sample` of rows."""
 
     end: int
     separator: str

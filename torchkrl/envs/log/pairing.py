@@ -57,16 +57,16 @@ def resampled(rows: Rows, dt: float, angles: Sequence[int], account: Account) ->
             f"Set env.dt to {usual.step:g} or more."
         )
     longest = max(GAP * usual.longest, dt)
-    gaps = rows.joined & (np.diff(rows.times, prepend=0.0) > longest)
+    waits = np.diff(rows.times, prepend=0.0)
+    gaps = rows.joined & (waits > longest)
     edges = [*np.flatnonzero(~rows.joined | gaps), len(gaps)]
     stretches = (Rows(*(part[a:b] for part in rows)) for a, b in pairwise(edges))
     parts = [_resampled_stretch(stretch, dt, angles) for stretch in stretches]
     even = Rows(*map(np.concatenate, zip(*parts, strict=True)))
     if gaps.any():
-        lost = np.diff(rows.times)[gaps[1:]].sum()
         account.notes.append(
             f"Nothing is paired across pauses over {longest:g}. The log has {gaps.sum():,}, "
-            f"which last {lost:g} in all."
+            f"which last {waits[gaps].sum():g} in all."
         )
     if (added := len(even.times) - len(rows.times)) > 0:
         account.notes.append(f"Resampling adds {added:,} rows.")

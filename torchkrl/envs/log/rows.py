@@ -15,7 +15,7 @@ from torchkrl.errors import InputError
 
 
 class Rows(NamedTuple):
-    """`steps` holds the actions and then the reward. `joined` is False where a stretch begins."""
+    """A log as numbers: `steps` is actions, then reward. A stretch begins where not `joined`."""
 
     states: Float[np.ndarray, "row dim"]
     steps: Float[np.ndarray, "row column"]

@@ -34,7 +34,7 @@ def is_number(cell: str) -> bool:
 
 
 class Kind(IntEnum):
-    """A caption has text in place of all numbers. A remark is a comment or a repeated header."""
+    """What a row is. A caption has text for all numbers. A remark is a comment or header again."""
 
     DATA = 0
     CAPTION = 1

@@ -22,7 +22,7 @@ MOST_ROWS = 2_000_000
 
 
 class Table(NamedTuple):
-    """`cells` is indexed by row number, with None where empty.
+    """A log's named columns as text. `cells` is indexed by row number, with None where empty.
 
     The cells of a `short` row may be in the wrong columns. An `aside` holds no data.
     """
@@ -93,11 +93,11 @@ def _read_body(lines: Iterable[str], header: Header, layout: Layout, account: Ac
     text = np.fromiter((None if cell in EMPTY else cell for cell in picked), object, len(picked))
     picked.clear()
     frame = pd.DataFrame(text.reshape(len(numbers), -1), np.array(numbers), [*shape.named], object)
-    return _without_text(frame, np.array(kinds), labels, shape, account)
+    return _without_text(frame, _with_summaries(np.array(kinds), labels), shape, account)
 
 
-def _summaries(kinds: np.ndarray, labels: dict[int, tuple[str, bool]]) -> Bool[np.ndarray, "row"]:
-    """Rows with a label above or below the data, and those amid it that open with one such as Sum.
+def _with_summaries(kinds: np.ndarray, labels: dict[int, tuple[str, bool]]) -> np.ndarray:
+    """A label above or below the data makes a remark, and so does an opening Sum or such amid it.
 
     `labels` has each label by row, and whether it opens the row so. One that stands in two rows
     running is data, such as the name of a mode.
@@ -108,19 +108,12 @@ def _summaries(kinds: np.ndarray, labels: dict[int, tuple[str, bool]]) -> Bool[n
         labelled[row], opened[row] = word not in modes, opens
     odd = labelled | (kinds != Kind.DATA)
     outside = np.logical_and.accumulate(odd) | np.logical_and.accumulate(odd[::-1])[::-1]
-    return labelled & (opened | outside)
+    return np.where(labelled & (opened | outside), Kind.REMARK, kinds)
 
 
-def _without_text(
-    frame: pd.DataFrame,
-    kinds: np.ndarray,
-    labels: dict[int, tuple[str, bool]],
-    shape: Shape,
-    account: Account,
-) -> Table:
+def _without_text(frame: pd.DataFrame, kinds: np.ndarray, shape: Shape, account: Account) -> Table:
     """Captions are dropped above and below the data. Amid it they stay, to be refused."""
     path, rows = account.path, frame.index
-    kinds[_summaries(kinds, labels)] = Kind.REMARK
     if (long := kinds == Kind.LONG).any():
         raise InputError(
             f"{path}, row {rows[long.argmax()]}: more cells than the header's {shape.width}. If "

@@ -9,6 +9,7 @@ from test_gym import each_learner, train
 
 import torchkrl
 from torchkrl import Gym, InputError, KernelQ, TorchKRLError
+from torchkrl.envs.adapt import adapted
 
 
 def box(*shape):
@@ -101,3 +102,12 @@ def test_angles_by_name():
 def test_unusable_entries_are_named(entries, message):
     with pytest.raises(TorchKRLError, match=message):
         train(KernelQ(), plant(spaces.Dict(entries), nest), transitions=1)
+
+
+def test_a_policy_is_not_run_on_other_keys_of_the_same_size():
+    def task(*keys):
+        boxes = {key: spaces.Box(-1, 1, (1,)) for key in keys}
+        return torchkrl.Gym(source=Slider(observations=spaces.Dict(boxes))).task()
+
+    with pytest.raises(InputError, match="the same keys in the same order"):
+        adapted(None, task("angle", "speed"), task("height", "speed"))

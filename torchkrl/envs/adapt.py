@@ -29,6 +29,11 @@ def check_same_sizes(
                 f"The policy's {kind} are {list(learned.names)}, and the environment has "
                 f"{offered.size}. Name one with the same coordinates in the same order."
             )
+        if learned.entries and offered.entries and list(learned.names) != list(offered.names):
+            raise InputError(
+                f"The policy's {kind} are {list(learned.names)}, and the environment's are "
+                f"{list(offered.names)}. Give them the same keys in the same order."
+            )
 
 
 def adapted(act: Act, ours: Task, theirs: Task) -> Act:
@@ -37,7 +42,7 @@ def adapted(act: Act, ours: Task, theirs: Task) -> Act:
     Actions are brought to the nearest that the environment allows.
     """
     seen, allowed = ours.observations, theirs.actions
-    joins = theirs.observations.size == seen.size + len(seen.angles)
+    joins = bool(seen.angles) and theirs.observations.size == seen.size + len(seen.angles)
     check_same_sizes(ours, theirs, ("actions",) if joins else ("observations", "actions"))
 
     def adapted_act(observations: Tensor) -> Tensor:

@@ -78,14 +78,6 @@ def test_a_run_with_no_folder_does_not_import_lightning(monkeypatch):
     assert train(KernelQ(), Slider()).summary["transitions"] == [20]
 
 
-def test_an_old_torch_is_named_when_a_checkpoint_is_read(tmp_path, monkeypatch, caplog):
-    train(KernelQ(), Slider(), out=tmp_path)
-    for version, warned in (("2.10.0", False), ("2.9.1+cpu", True)):
-        monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
-        torchkrl.load(tmp_path)
-        assert ("torch 2.10" in caplog.text) == warned
-
-
 @pytest.mark.skipif(not shutil.which("make"), reason="no make")
 def test_make_builds_a_half_built_venv_again(tmp_path):
     def script(path, text):

@@ -1,7 +1,6 @@
 """The checkpoint file. docs/checkpoints.md gives its format."""
 
 import io
-import logging
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -36,11 +35,6 @@ def locate(run: str | Path) -> Path:
 def read(run: str | Path) -> dict[str, Any]:
     """Tensors on the CPU and built-in values alone: no code from the file runs."""
     path = locate(run)
-    if torch.__version__ < "2.10":
-        logging.getLogger(__name__).warning(
-            "Before torch 2.10, a crafted checkpoint can run code. Upgrade torch, or open only "
-            "files that you trust."
-        )
     content = io.BytesIO(path.read_bytes())
     try:
         # torch.load skips the checksums.

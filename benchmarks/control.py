@@ -5,12 +5,14 @@ import dataclasses
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import gymnasium
 import torch
 
 import torchkrl as krl
-from benchmarks import plants
+from benchmarks import faults, plants
 from tests.returns_of_a_model import model_returns
 from torchkrl.envs.hill import GOAL, START
 from torchkrl.training.loop import Loop
@@ -84,6 +86,17 @@ def unseen() -> None:
         print(f"  median return {statistics.median(run.measures['eval_return']):.1f}")
 
 
+def faulty() -> None:
+    for label, (wrapper, *settings) in {
+        "noise of 0.1 and 0.4": (faults.Noisy, [0.1, 0.1, 0.4]),
+        "one reading of -9999": (faults.Sentinel, 2, 30),
+    }.items():
+        env = partial(
+            lambda kind, *rest: kind(gymnasium.make("Pendulum-v1"), *rest), wrapper, *settings
+        )
+        report(f"Pendulum-v1, {label}", train(krl.GPOnline(), env, 10, transitions=200), -200)
+
+
 def curve(label: str, learner: krl.Learner, replicas: int = 100, **env: int) -> None:
     run = krl.train(learner, krl.Pendulum(**env), episodes=25, replicas=replicas, **QUIET)
     scores = []
@@ -127,7 +140,7 @@ def pruning() -> None:
 EXPERIMENTS = {
     **{
         function.__name__: function
-        for function in (hill, moments, unseen, td, distractors, pruning)
+        for function in (hill, moments, unseen, faulty, td, distractors, pruning)
     },
     "pendulum": on_gym(krl.GPOnline(), *(("Pendulum-v1", n, 20, -150) for n in (100, 200))),
     "car": on_gym(krl.GPOnline(), ("MountainCarContinuous-v0", 500, 10, 90)),

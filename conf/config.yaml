@@ -6,6 +6,7 @@ defaults:
   - env: pendulum
   - kernel: gauss
   - learner: kernel_td
+  - objective: reward
   - experiment: null
   - override hydra/job_logging: none
 

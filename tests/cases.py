@@ -37,6 +37,9 @@ CASES = {
     "kernel_q": Case(krl.KernelQ(update_steps=50), krl.Gym("CartPole-v1"), 200),
     "gp_policy_iteration": Case(krl.GPPolicyIteration(**SMALL_GP), krl.ParkOnHill(), 20),
     "gp_online": Case(krl.GPOnline(**SMALL_GP, update_steps=10), SHORT_PENDULUM, 10),
+    "gp_mpc": Case(
+        krl.GPMPC(horizon=6, update_steps=15), krl.Gym("CartPole-v1", {"max_episode_steps": 20}), 15
+    ),
     "gp_online scattered": Case(
         krl.GPOnline(**SMALL_GP, update_steps=30, gamma=0.9),
         krl.Gym("CartPole-v1", {"max_episode_steps": 30}),

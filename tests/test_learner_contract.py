@@ -73,9 +73,10 @@ def test_a_loaded_policy_acts_as_the_trained_one(trained):
     actions, state = loaded.predict(points)
     np.testing.assert_array_equal(actions, policy.predict(points)[0])
     np.testing.assert_array_equal(loaded.value(points), policy.value(points))
-    assert state is None
+    assert (state is None) == (run.learner.name != "gp_mpc")
     assert actions.shape == (30, *run.learner.task.actions.array_shape)
-    np.testing.assert_allclose(loaded.predict(points[4])[0], actions[4], atol=1e-6, strict=True)
+    np.testing.assert_allclose(loaded.predict(points[4])[0], actions[4], atol=1e-6)
+    assert loaded.predict(points[4])[0].shape == actions[4].shape
     assert loaded.value(points[4]).shape == ()
 
 
@@ -90,9 +91,10 @@ def test_the_summary_and_evaluate_agree(trained):
 
 # Tracing takes long, so the quick tests do it for one learner with each kind of controller.
 TRACED = ("kernel_td", "kernel_q", "gp_online scattered")
+EXPORTABLE = [name for name in CASES if name != "gp_mpc"]
 EXPORTS = [
     pytest.param(name, kind, marks=[] if kind == "c" or name in TRACED else pytest.mark.slow)
-    for name in CASES
+    for name in EXPORTABLE
     for kind in RUNNERS
 ]
 
@@ -108,6 +110,7 @@ def test_an_export_acts_as_the_policy(trained, tmp_path, kind):
     assert len(np.unique(expected)) > 1
 
 
+@pytest.mark.parametrize("trained", EXPORTABLE, indirect=True)
 def test_a_shrunk_policy_keeps_to_its_size(trained, tmp_path):
     _, run = trained
     cost = torchkrl.export_policy(run.folder, "c", tmp_path / "p.c", max_features=9)

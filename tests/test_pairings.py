@@ -8,9 +8,10 @@ from test_log_learning import slider_log
 
 from torchkrl.cli.configs import options
 
-GP = ("gp_policy_iteration", "gp_online")
+GP = ("gp_policy_iteration", "gp_online", "gp_mpc")
 SMALL = {
     **{name: [f"learner.{key}={value}" for key, value in SMALL_GP.items()] for name in GP},
+    "gp_mpc": ["learner.horizon=3"],
     "grid_td": ["learner.points_per_axis=4"],
 }
 LOG = ["env.path=log.csv", "env.state=[x]", "env.action=[push]", "env.reward=reward"]
@@ -24,7 +25,7 @@ def reason_against(learner, kernel, env):
         return "needs a model"
     if kernel == "symmetric" and (learner == "kernel_q" or env == "park_on_hill"):
         return "Symmetric kernels assume"
-    if env == "log" and learner != "gp_policy_iteration":
+    if env == "log" and learner not in ("gp_policy_iteration", "gp_mpc"):
         return "learns by acting"
     return None
 

@@ -39,11 +39,12 @@ def test_a_stored_run_acts_as_it_did_exports_and_trains_on(path, hurry, tmp_path
     expected = json.loads((path.parent / "answers.json").read_text())[path.stem]
     for name, values in answers(torchkrl.load(path)).items():
         np.testing.assert_allclose(values, expected[name], 1e-6, 1e-6)
-    torchkrl.export_policy(path, "c", tmp_path / "policy.c")
-    actions = np.reshape(expected["actions"], (5, -1))
-    points = 0.5 * np.sin(np.arange(5 * torchkrl.load(path).task.observations.size)).reshape(5, -1)
-    exported = run_c(tmp_path / "policy.c", points, len(actions.T))
-    np.testing.assert_allclose(exported, actions, 0, 1e-4)
+    if path.stem != "gp_mpc":
+        torchkrl.export_policy(path, "c", tmp_path / "policy.c")
+        size, actions = torchkrl.load(path).task.observations.size, np.array(expected["actions"])
+        points, actions = 0.5 * np.sin(np.arange(5 * size)).reshape(5, -1), actions.reshape(5, -1)
+        exported = run_c(tmp_path / "policy.c", points, actions.shape[1])
+        np.testing.assert_allclose(exported, actions, 0, 1e-4)
     hurry()
     monkeypatch.chdir(tmp_path)
     slider_log(tmp_path / "log.csv")

@@ -43,7 +43,7 @@ OWNERS = {
     "omegaconf": "cli/",
     "lightning": "training/fabric",
     "gpytorch": "gp/fitting",
-    "numba": "lasso/numba_",
+    "numba": ("lasso/numba_", "planners/trajectory/numba_"),
     "matplotlib": ("plots/", "reproduce/"),
     "pandas": "envs/log/",
     "gymnasium": "envs/gym",
@@ -53,7 +53,7 @@ RELEASED = """
 train resume evaluate load plot export_policy TorchKRLError InputError EGD EGDResult Status
 KernelSet Gaussians Simulator Pendulum ParkOnHill Gym Log Transitions Space Actions Policy
 Controller Learner KernelTD ResidualTD SparseLSTD GridTD KernelQ GPPolicyIteration GPOnline
-load_model PolicyStatus
+load_model PolicyStatus GPMPC Reward
 """
 
 

@@ -11,6 +11,7 @@ _HOMES = {
     "kernels": ["KernelSet", "Gaussians"],
     "envs": ["Simulator", "Pendulum", "ParkOnHill", "Gym", "Log", "Transitions"],
     "spaces": ["Space", "Actions"],
+    "objectives.settings": ["Reward"],
     "policies": ["Policy", "PolicyStatus", "Controller"],
     "learners": [
         "Learner",
@@ -21,6 +22,7 @@ _HOMES = {
         "KernelQ",
         "GPPolicyIteration",
         "GPOnline",
+        "GPMPC",
     ],
 }
 __all__ = [name for names in _HOMES.values() for name in names]

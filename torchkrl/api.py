@@ -13,6 +13,7 @@ from torchkrl.envs.adapt import as_environment
 from torchkrl.errors import InputError, check_choice, check_count
 from torchkrl.learners import Learner
 from torchkrl.models.model import Model
+from torchkrl.objectives.settings import Reward
 from torchkrl.policies import Policy
 from torchkrl.training import checkpoint
 from torchkrl.training.folder import LAST, PREVIOUS, claimed, write_atomically
@@ -27,23 +28,35 @@ logger = logging.getLogger(__name__)
 
 
 @torch.inference_mode(False)  # Fitting needs autograd, whatever mode the caller is in.
-def train(learner: Learner, env: Any, *, out: str | Path | None = None, **settings: Any) -> Run:
+def train(
+    learner: Learner,
+    env: Any,
+    *,
+    objective: Reward | None = None,
+    out: str | Path | None = None,
+    **settings: Any,
+) -> Run:
     """Train a copy of `learner`, and return the run, with its `policy()` and `summary`.
 
     `env` is one of torchkrl's environments, or a Gymnasium id, environment or function that makes
     one. `out` is a new run folder; without it nothing is written. docs/configuration.md lists the
     settings, such as `episodes`, `transitions`, `seed` and `replicas`.
     """
-    return start(prepare(learner, env, settings), None if out is None else Path(out))
+    return start(prepare(learner, env, settings, objective), None if out is None else Path(out))
 
 
-def prepare(learner: Learner, env: Any, settings: dict[str, Any]) -> Run:
+def prepare(
+    learner: Learner, env: Any, settings: dict[str, Any], objective: Reward | None = None
+) -> Run:
     """A new run, with all its input checked."""
     for name in settings:
         check_choice("setting", name, KEYS)
     if not isinstance(learner, Learner):
         raise InputError(f"train needs a learner first, such as KernelTD(), not {learner!r}.")
-    run = Run(learner, as_environment(env), Settings(**settings))
+    if not isinstance(objective, Reward | None):
+        raise InputError(f"objective must be one such as Reward(), not {objective!r}.")
+    chosen = Settings(**learner.default_settings | settings)
+    run = Run(learner, as_environment(env), chosen, objective=objective)
     run.prepare()
     return run
 
@@ -167,6 +180,12 @@ def export_policy(
     cost: dict[str, float] = {}
     if not opened.updates:
         raise InputError(f"{run} has learned nothing yet. Continue it with `torchkrl resume`.")
+    example = torch.zeros(1, 1, policy.task.observations.size, dtype=torch.float64, device="cpu")
+    if policy.controller.initial_state(example).numel():
+        raise InputError(
+            f"A policy of {opened.learner.name} cannot be exported: it keeps a state from step to "
+            "step, which no format carries. Run it in Python, with torchkrl.load(run).step."
+        )
     small = max_features is None or (
         hasattr(policy.controller, "options")
         and opened.learner.feature_counts()[replica] <= max_features

@@ -42,6 +42,23 @@ class Dynamics(ABC):
         mean = self.move(states, actions)
         return Prediction(mean, torch.zeros_like(mean), torch.zeros_like(mean[..., 0]))
 
+    def linearise(self, states: States, actions: Controls) -> Float[Tensor, "point dim both"]:
+        """[A B]: the derivatives of `move` by the state and by the action, at each row."""
+        dims = states.shape[1]
+        points = torch.cat([states, actions], 1)
+        return derivatives(lambda x: self.move(x[:, :dims], x[:, dims:]), points)[1]
+
+
+@torch.enable_grad()
+def derivatives(
+    function: Callable[[Tensor], Tensor], points: Float[Tensor, "point input"]
+) -> tuple[Float[Tensor, "point output"], Float[Tensor, "point output input"]]:
+    """The values and the Jacobians of a function that treats each row on its own."""
+    points = points.detach().requires_grad_()
+    values = function(points) + 0 * points[:, :1]  # A constant has a derivative too.
+    rows = [torch.autograd.grad(part.sum(), points, retain_graph=True)[0] for part in values.T]
+    return values.detach(), torch.stack(rows, 1)
+
 
 class Trajectory(NamedTuple):
     """`states` has the starts too, and so one more row than `actions`."""

@@ -15,7 +15,7 @@ from torchkrl.training.settings import KEYS
 
 def build_run(config: DictConfig) -> Run:
     tree: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    learner, kernel, env = (tree.pop(group, None) for group in GROUPS)
+    learner, kernel, env, objective = (tree.pop(group, None) for group in GROUPS)
     if kernel is not None and isinstance(learner, dict):
         learner["kernel"] = component("kernel", kernel)
     names = {key: name for name, key in KEYS.items()}
@@ -26,7 +26,12 @@ def build_run(config: DictConfig) -> Run:
             key = f"{section}.{name}" if nested else section
             check_choice("key", key, names)
             settings[names[key]] = value
-    return prepare(component("learner", learner), component("env", env), settings)
+    return prepare(
+        component("learner", learner),
+        component("env", env),
+        settings,
+        objective and component("objective", objective),
+    )
 
 
 def component(group: str, node: Any) -> Any:

@@ -7,7 +7,7 @@ from pathlib import Path
 _PACKAGE = Path(__file__).resolve().parents[1]
 # The wheel carries the checkout's top-level conf/ inside the package.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-_SOURCES = {"learner": "learners", "env": "envs"}
+_SOURCES = {"learner": "learners", "env": "envs", "objective": "objectives"}
 
 
 def _named_classes(group: str) -> Iterator[tuple[str, str]]:

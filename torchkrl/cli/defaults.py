@@ -12,9 +12,15 @@ from torchkrl.components import UNSTORED, Component, built_in, plain
 from torchkrl.envs import Environment
 from torchkrl.kernels import KernelSet
 from torchkrl.learners import Learner
+from torchkrl.objectives.settings import Reward
 from torchkrl.training.settings import KEYS, Settings
 
-GROUPS: dict[str, type[Component]] = {"learner": Learner, "kernel": KernelSet, "env": Environment}
+GROUPS: dict[str, type[Component]] = {
+    "learner": Learner,
+    "kernel": KernelSet,
+    "env": Environment,
+    "objective": Reward,
+}
 
 
 def node(kind: type[Component]) -> dict[str, Any]:
@@ -37,7 +43,10 @@ def store_defaults() -> None:
     store.store("run", run, "dataclass", package="_global_")
     for group, base in GROUPS.items():
         for kind in built_in(base):
-            store.store(kind.name, node(kind), "dataclass", package=group)
+            own = OmegaConf.create({group: node(kind)})
+            for name, value in getattr(kind, "default_settings", {}).items():
+                OmegaConf.update(own, KEYS[name], value)
+            store.store(kind.name, own, "dataclass", package="_global_")
             # A file is needed only to choose other groups, or to name a set of values.
             if group != "kernel" and not (CONF / group / f"{kind.name}.yaml").exists():
                 chosen: list[Any] = [f"/dataclass/{kind.name}"]

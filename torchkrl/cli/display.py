@@ -73,6 +73,7 @@ def describe_run(run: "Run") -> str:
     )
     lines = [
         *describe_model(summary),
+        *(f"{key:<14}{summary[key][0]}" for key in ("horizon", "repeat") if summary.get(key)),
         describe_measures(shown),
         f"{trained} Run folder: {run.folder}",
     ]

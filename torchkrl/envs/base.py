@@ -38,6 +38,10 @@ class Task:
     reward: StateReward | None = None
     logged: bool = False
     reward_function: Callable[..., Any] | None = None
+    # From the objective, whose docstring describes them.
+    limits: Space | None = None
+    bridge_steps: int = 0
+    safe_action: list[float] | None = None
 
 
 class HeldOut(NamedTuple):

@@ -136,6 +136,15 @@ class GaussianProcess:
         implied = implied + self.prior.noise[:, None] * weights
         return dataclasses.replace(self, targets=implied.T.contiguous())
 
+    def given(self, standardised: Inputs, targets: Outputs) -> "GaussianProcess":
+        """With the mean that a regression of all these rows on the kept rows' kernels gives."""
+        features, to_weights = self.features(standardised)
+        gram = features @ features.mT
+        gram.diagonal(dim1=1, dim2=2).add_(self.prior.noise[:, None])
+        return self.with_weights(
+            to_weights(torch.linalg.solve(gram, features @ targets.T[..., None]))
+        )
+
     def where(self, outputs: Bool[Tensor, "output"], other: "GaussianProcess") -> "GaussianProcess":
         """This GP for these outputs, and for the others another on the same rows."""
 

@@ -37,10 +37,13 @@ def fit_gp(
     previous: GaussianProcess | None = None,
     logged: bool = False,
     continues: Continues | None = None,
+    restart: bool = False,
+    all_rows: bool = False,
 ) -> GaussianProcess:
     """Standardise, keep at most `most_rows`, and fit from `previous` or from scratch.
 
-    Given which rows are steps of one trajectory, it allows for noise in the readings.
+    Given which rows are steps of one trajectory, it allows for noise in the readings. `restart`
+    tries the fixed starts beside `previous`. With `all_rows`, those not kept still shape the mean.
     """
     from torchkrl.gp.fitting import fit_hyperparameters  # Policies load without GPyTorch.
 
@@ -57,7 +60,7 @@ def fit_gp(
         lengths = old.lengths * previous.input_scale / input_scale
         warm = Hyperparameters(lengths, old.signal, old.trend, old.noise)
     rows = kept[informative_rows(inputs[kept], FIT_ROWS)]
-    restart = warm is None or len(rows) <= RESTART_ROWS
+    restart = restart or warm is None or len(rows) <= RESTART_ROWS
 
     def fitted(least_length: float) -> GaussianProcess:
         prior = fit_hyperparameters(
@@ -70,6 +73,8 @@ def fit_gp(
     gp = rough = fitted(ROUGH)
     if logged:
         gp = best_on_stretches(rough, fitted(SMOOTH), inputs, targets, least_noise)
+    elif all_rows and len(kept) < len(inputs) and varies.any():
+        gp = gp.given(inputs, targets)
     if continues is None:
         return gp
     residuals = targets - (gp.covariance(inputs) @ gp.factors[1])[..., 0].T

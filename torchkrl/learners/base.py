@@ -1,6 +1,7 @@
 """What the training loop asks of a learner."""
 
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from torch import Tensor
 from torchkrl.buffers import Growing
 from torchkrl.components import Component
 from torchkrl.envs import Task, Transitions
-from torchkrl.envs.base import HeldOut
+from torchkrl.envs.base import Flags, HeldOut
 from torchkrl.errors import InputError
 from torchkrl.policies import Controller, Policy
 from torchkrl.spaces import Space
@@ -31,6 +32,7 @@ class Chart(NamedTuple):
     observe: Callable[[Tensor], Tensor] = lambda points: points
     typical: Float[Tensor, "point dim"] | None = None
     move: Callable[[Tensor, Tensor], Tensor] | None = None
+    most_pixels: int = sys.maxsize  # On each side of a map.
 
 
 @dataclass(eq=False, repr=False)
@@ -39,14 +41,20 @@ class Learner(Component, Growing, ABC):
 
     Attributes:
         default_budget: applies when a run names neither episodes nor transitions.
+        default_settings: take the place of the run's own defaults.
         most_transitions: a larger budget is refused.
         offline: whether it learns from any batch of transitions. It is then given uniform
             samples of a simulator, and can use a log.
+        reads_logs: whether it can use a log, though it otherwise learns by acting.
+        keeps_limits: whether it honours `objective.limits`.
     """
 
     default_budget: ClassVar[dict[str, int]] = {"episodes": 300}
+    default_settings: ClassVar[dict[str, Any]] = {}
     most_transitions: ClassVar[float] = math.inf
     offline: ClassVar[bool] = False
+    reads_logs: ClassVar[bool] = False
+    keeps_limits: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         Growing.__init__(self)
@@ -70,6 +78,9 @@ class Learner(Component, Growing, ABC):
     @property
     @abstractmethod
     def steps_per_update(self) -> int: ...
+
+    def start_episodes(self, which: Flags) -> None:
+        """These replicas' next observations begin new episodes."""
 
     def act(
         self, observations: Float[Tensor, "replica dim"], clock: int

@@ -42,6 +42,7 @@ class GPLearner(Learner):
 
     most_transitions = 10_000
     most_continuous_actions = 4
+    regresses_all_rows = False
 
     gamma: float | None = None
     reward: str = "auto"
@@ -87,12 +88,29 @@ class GPLearner(Learner):
         return agent.planner if agent and agent.observer.pairs == observer.pairs else None
 
     def fit_dynamics(
-        self, observer: Observer, data: Transitions, previous: GPDynamics | None = None
+        self,
+        observer: Observer,
+        data: Transitions,
+        previous: GPDynamics | None = None,
+        restart: bool = False,
     ) -> GPDynamics:
         if self.task.model is not None and self.task.model.fenced:  # Its law holds past its box.
             data = data._replace(terminated=torch.zeros_like(data.terminated))
         encoding = Encoding(observer.space, self.task.actions)
-        return fit_dynamics(encoding, data, self.model_points, self.task.logged, previous)
+        return fit_dynamics(
+            encoding,
+            data,
+            self.model_points,
+            self.task.logged,
+            previous,
+            restart=restart,
+            all_rows=self.regresses_all_rows,
+        )
+
+    def fit_terminal_sets(self, observer: Observer, data: Transitions) -> list[Any]:
+        if self.task.model is not None and self.task.model.fenced:
+            return HalfSpaces.around(observer.space, data.states)
+        return fit_terminal_sets(data.next_states, data.terminated, data.rewards, observer.space)
 
     def fit_objective(
         self,
@@ -101,18 +119,22 @@ class GPLearner(Learner):
         data: Transitions,
         streams: Streams,
         previous: Objective | None = None,
+        restart: bool = False,
     ) -> Objective:
         """Learn whichever of the reward and the terminal sets the task does not state."""
         task, space, encoding = self.task, observer.space, dynamics.encoding
-        sets = (
-            HalfSpaces.around(space, data.states)
-            if task.model is not None and task.model.fenced
-            else fit_terminal_sets(data.next_states, data.terminated, data.rewards, space)
-        )
+        sets = self.fit_terminal_sets(observer, data)
         if task.reward is not None and self.reward == "auto":
             return Objective(space, observer.goal_in_states(task.reward), sets)
         rows, old = data.rows(unless_rare(~data.terminated)), previous and previous.reward
-        reward = fit_reward(encoding, *rows[:3], self.model_points, old)
+        reward = fit_reward(
+            encoding,
+            *rows[:3],
+            self.model_points,
+            old,
+            restart=restart,
+            all_rows=self.regresses_all_rows,
+        )
         objective = Objective(space, reward, sets)
         if task.reward_function is None:
             return objective
@@ -131,12 +153,16 @@ class GPLearner(Learner):
         rewards = call_reward(self.task.reward_function, observer.observe(states), chosen, after)
         return fit_reward(dynamics.encoding, states, chosen, rewards, rows)
 
-    def refit(self, replica: int, observer: Observer, data: Transitions) -> MDP:
+    def refit(
+        self, replica: int, observer: Observer, data: Transitions, restart: bool = False
+    ) -> MDP:
         """The model and the objective, starting from the replica's last."""
         old = (planner := self.previous(replica, observer)) and planner.mdp
-        dynamics = self.fit_dynamics(observer, data, old and old.dynamics)
+        dynamics = self.fit_dynamics(observer, data, old and old.dynamics, restart)
         streams = self.streams[replica]
-        objective = self.fit_objective(observer, dynamics, data, streams, old and old.objective)
+        objective = self.fit_objective(
+            observer, dynamics, data, streams, old and old.objective, restart
+        )
         return MDP(dynamics, objective, self.discount)
 
     def controller(self, replica: int | None = None) -> ModelBased:

@@ -13,7 +13,7 @@ from torchkrl.gp.subsets import spread_out
 from torchkrl.models.novelty import novelty
 from torchkrl.objectives.learned_reward import LearnedReward
 from torchkrl.planners.base import MDP, Planner
-from torchkrl.spaces import tensor, varying, wrap_axes
+from torchkrl.spaces import tensor, wrap_axes
 
 # The predicted return is over `STEPS`. A slow plant gets up to `LONGER` times as many to settle.
 STARTS, STEPS, LONGER = 10, 100, 3
@@ -33,12 +33,12 @@ class Imagined(NamedTuple):
 
 def imagine(planner: Planner, seen: States, steps: int) -> Imagined:
     starts = seen[spread_out(len(seen), STARTS, seen.device)]
-    path, rewards, alive = planner.mdp.rollout(planner.policy(), starts, steps)
+    path, rewards, alive = planner.mdp.rollout(planner.policy(), starts, steps * planner.repeat)
     return Imagined(path.states[1:], rewards, alive)
 
 
 def predictions(planner: Planner, path: Imagined, seen: States) -> dict[str, float]:
-    states, rewards, alive = (part.flatten(0, 1) for part in path)
+    states, rewards, alive = (part[:STEPS].flatten(0, 1) for part in path)
     outside = novelty(planner.region()[0], seen, states) > NOVEL
     discounts = planner.mdp.gamma ** torch.arange(STEPS, dtype=seen.dtype, device=seen.device)
     return {
@@ -59,15 +59,12 @@ def unreachable(mdp: MDP, data: Transitions) -> list[str]:
                 f"{reward.goal[dim]:.6g}, and was seen from {seen[:, dim].min():.6g} to "
                 f"{seen[:, dim].max():.6g}. Check the goal and its units, or gather data there."
             )
-    elif isinstance(reward, LearnedReward) and not data.terminated.any():
-        states, actions = (part[spread_out(len(seen), 500, seen.device)] for part in data[:2])
-        by_state = reward(states, actions[:1].expand_as(actions))
-        by_action = reward(states[:1].expand_as(states), actions)
-        if not varying(by_state[:, None]) or by_state.std() < 0.05 * by_action.std():
-            said.append(
-                "The reward was the same in every state, and no episode terminated, so the policy "
-                "has nothing to aim for. Check the reward. If it is sparse, gather more data."
-            )
+    flat = isinstance(reward, LearnedReward) and reward.is_flat(data.states, data.actions)
+    if flat and not data.terminated.any():
+        said.append(
+            "The reward was the same in every state, and no episode terminated, so the policy "
+            "has nothing to aim for. Check the reward. If it is sparse, gather more data."
+        )
     return said
 
 

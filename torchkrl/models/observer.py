@@ -12,6 +12,7 @@ from torch import Tensor
 from torchkrl.dynamics import States
 from torchkrl.envs import Task, Transitions
 from torchkrl.envs.rewards import GaussianReward, QuadraticReward, StateReward
+from torchkrl.errors import InputError
 from torchkrl.gp.subsets import spread_out
 from torchkrl.records import record
 from torchkrl.spaces import Space, wrap_axes
@@ -94,6 +95,22 @@ class Observer:
     def transitions(self, data: Transitions) -> Transitions:
         states, next_states = self.states(data.states), self.states(data.next_states)
         return data._replace(states=states, next_states=next_states)
+
+    def limits(self, task: Task) -> Space | None:
+        """The task's limits on readings, as limits on states."""
+        if (limits := task.limits) is None:
+            return None
+        for dim in itertools.chain(*self.pairs):
+            if math.isfinite(limits.low[dim]) or math.isfinite(limits.high[dim]):
+                raise InputError(
+                    f"{limits.names[dim]!r} is a cosine or a sine, which objective.limits cannot "
+                    "bound. Let the environment show the angle itself."
+                )
+        low, high = (
+            [bounds[dim] for dim in self.singles] + [far] * len(self.pairs)
+            for bounds, far in ((limits.low, -math.inf), (limits.high, math.inf))
+        )
+        return Space(self.space.names, low, high)
 
     def goal_in_states(self, reward: StateReward) -> StateReward:
         """A goal on a cosine and a sine is one on their angle, where the tangent's width counts."""

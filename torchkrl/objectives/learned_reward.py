@@ -1,16 +1,18 @@
 """A reward that is learned from its samples."""
 
 from functools import cached_property
+from typing import Any
 
 from jaxtyping import Float
 from torch import Tensor
 
 from torchkrl.dynamics import Controls, Numbers, States
 from torchkrl.gp.regression import GaussianProcess
+from torchkrl.gp.subsets import spread_out
 from torchkrl.gp.training import fit_gp
 from torchkrl.models.encoding import Encoding
 from torchkrl.records import record
-from torchkrl.spaces import embedded_dims
+from torchkrl.spaces import embedded_dims, varying
 
 # A share of the rewards' variance. Their kinks and jumps need more slack than dynamics do.
 LEAST_NOISE = 1e-3
@@ -43,6 +45,15 @@ class LearnedReward:
         mean = self.smoothed.mean(self.encoding(states, actions))[:, 0]
         return mean.clamp(max=self.high, min=self.low)
 
+    def is_flat(self, states: States, actions: Controls) -> bool:
+        """Whether, over these rows, the state matters far less than the action or not at all."""
+        states, actions = (
+            part[spread_out(len(part), 500, part.device)] for part in (states, actions)
+        )
+        by_state = self(states, actions[:1].expand_as(actions))
+        by_action = self(states[:1].expand_as(states), actions)
+        return not varying(by_state[:, None]) or bool(by_state.std() < 0.05 * by_action.std())
+
 
 def fit_reward(
     encoding: Encoding,
@@ -51,6 +62,7 @@ def fit_reward(
     rewards: Numbers,
     most_rows: int,
     previous: object = None,
+    **options: Any,
 ) -> LearnedReward:
     """The trend is quadratic, as most costs in control are."""
     inputs = encoding(states, actions)
@@ -62,6 +74,7 @@ def fit_reward(
         least_noise=LEAST_NOISE,
         most_rows=most_rows,
         previous=previous.gp if isinstance(previous, LearnedReward) else None,
+        **options,
     )
     worst, best = float(rewards.min()), float(rewards.max())
     spread = best - worst

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchkrl.dynamics import Controls, Numbers, Prediction, States
 from torchkrl.envs.rewards import StateReward
 from torchkrl.objectives.learned_reward import LearnedReward
-from torchkrl.objectives.termination import HalfSpaces, TerminalVote
+from torchkrl.objectives.termination import HalfSpaces, QuadricSet, TerminalVote
 from torchkrl.records import record
 from torchkrl.spaces import Space
 
@@ -48,7 +48,7 @@ class Objective:
 
     space: Space
     reward: StateReward | LearnedReward
-    terminal_sets: Sequence[HalfSpaces | TerminalVote] = ()
+    terminal_sets: Sequence[HalfSpaces | QuadricSet | TerminalVote] = ()
     smoothing: Float[Tensor, "dim"] | float = 0.0
 
     def __call__(self, states: States, actions: Controls, after: Prediction) -> Outcome:

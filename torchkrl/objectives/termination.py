@@ -6,16 +6,22 @@ from typing import Any
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchkrl.dynamics import Numbers, States
+from torchkrl.envs import Transitions
 from torchkrl.gp.subsets import informative_rows
 from torchkrl.records import record
-from torchkrl.spaces import Space, embed_angles, wrap_axes
+from torchkrl.spaces import Space, embed_angles, varying, wrap_axes
 
 # The reach of a vote, in standard deviations of the states.
 VOTE_WIDTH = 0.2
 # All voters are asked at every predicted step, and each terminal state needs some neighbours.
 MOST_VOTERS, FEWEST_VOTERS = 1000, 10
+# The classes can usually be parted exactly, so a ridge keeps the logistic regression finite.
+RIDGE, NEWTON_STEPS = 1e-3, 15
+# A quadric is scaled to minus this at a typical state, where its sigmoid still has a slope.
+TYPICAL_LEVEL = 4.0
 
 
 @record("half_spaces")
@@ -66,6 +72,54 @@ class TerminalVote:
         for_ending = votes @ self.ended
         chance = for_ending / (votes.sum(1) + math.exp(-2))
         return 1 - chance, votes @ self.rewards / (for_ending + 1e-30)
+
+
+@record("quadric_set")
+class QuadricSet:
+    """A terminal set with a smooth edge: where (1, z) form (1, z)' > 0, for z the scaled state.
+
+    Angles enter by their cosines and sines, so it can describe the height of a chain of links.
+    """
+
+    angles: list[int]
+    mean: Float[Tensor, "input"]
+    scale: Float[Tensor, "input"]
+    form: Float[Tensor, "term term"]
+    reward: float
+
+    def __call__(self, mean: States, variance: States) -> tuple[Numbers, Numbers]:
+        z = pad((embed_angles(mean, self.angles) - self.mean) / self.scale, (1, 0), value=1.0)
+        level = ((z @ self.form) * z).sum(1)
+        return (level <= 0).double(), torch.full_like(level, self.reward)
+
+
+def fit_quadric_sets(data: Transitions, space: Space, gamma: float) -> list[Any]:
+    """By logistic regression: one for the ends that pay more than staying, and one for the rest."""
+    if data.terminated.all():
+        return []
+    points = embed_angles(data.next_states, space.angles)
+    mean, scale = points.mean(0), points.std(0, correction=0).where(varying(points), 1.0)
+    z = pad((points - mean) / scale, (1, 0), value=1.0)
+    rows, columns = torch.triu_indices(z.shape[1], z.shape[1], device=z.device)
+    terms, sets = z[:, rows] * z[:, columns], []
+    pays = data.rewards > data.rewards[~data.terminated].max() / (1 - gamma)
+    for ended in (data.terminated & pays, data.terminated & ~pays):
+        if not ended.any():
+            continue
+        # Both classes weigh the same, however rare the terminal states are.
+        weight, slopes = torch.where(ended, 1 / ended.sum(), 1 / (~ended).sum()), 0 * terms[0]
+        for _ in range(NEWTON_STEPS):
+            chance = (terms @ slopes).sigmoid()
+            hessian = terms.T @ (terms * (weight * chance * (1 - chance))[:, None])
+            hessian.diagonal().add_(RIDGE)
+            gradient = terms.T @ (weight * (chance - ended.double())) + RIDGE * slopes
+            slopes = slopes - torch.linalg.solve(hessian, gradient)
+        typical = (terms @ slopes)[~ended].median().abs().clamp(min=1.0)
+        form = z.new_zeros(z.shape[1], z.shape[1]).index_put((rows, columns), slopes)
+        form = (form + form.T) / 2 * TYPICAL_LEVEL / typical
+        reward = float(data.rewards[ended].mean())
+        sets.append(QuadricSet(list(space.angles), mean, scale, form, reward))
+    return sets
 
 
 def fit_terminal_sets(

@@ -75,6 +75,11 @@ class Planner(ABC):
 
     mdp: MDP
 
+    @property
+    def repeat(self) -> int:
+        """The steps for which it holds each action."""
+        return 1
+
     def initial_state(self, states: States) -> PlannerState:
         return states[:, :0]
 

@@ -15,8 +15,9 @@ PIXELS = 61
 
 def sample(chart: Chart, function: Callable[[Tensor], Tensor]) -> Tensor:
     """`function` of the observations on an image's pixels, the other coordinates at mid-range."""
-    steps = torch.linspace(0, 1, PIXELS, dtype=torch.float64, device=chart.centres.device)
-    unit = steps.new_full((PIXELS, PIXELS, chart.space.size), 0.5)
+    pixels = min(PIXELS, chart.most_pixels)
+    steps = torch.linspace(0, 1, pixels, dtype=torch.float64, device=chart.centres.device)
+    unit = steps.new_full((pixels, pixels, chart.space.size), 0.5)
     unit[..., 0], unit[..., 1:2] = steps, steps[:, None, None]
     rows = chart.observe(chart.space.spread(unit))
     return torch.cat([function(row[None]) for row in rows])

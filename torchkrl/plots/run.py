@@ -7,6 +7,7 @@ import torch
 from matplotlib.figure import Figure
 
 from torchkrl.envs import ParkOnHill
+from torchkrl.learners import GPMPC
 from torchkrl.learners.gp import GPLearner
 from torchkrl.planners.value.planner import ValuePlanner
 from torchkrl.plots import gp
@@ -14,6 +15,7 @@ from torchkrl.plots.canvas import save
 from torchkrl.plots.curves import best_measure, curve
 from torchkrl.plots.hill import car_path
 from torchkrl.plots.maps import value_and_policy
+from torchkrl.plots.trial import trial
 from torchkrl.training.run import Run
 
 
@@ -34,6 +36,8 @@ def figures(run: Run) -> Iterator[tuple[str, Figure]]:
             yield "transitions", gp.transition_diagram(planner)
             if learner.task.model is not None:
                 yield "return_distribution", gp.return_distribution(planner, chart)
+        if isinstance(learner, GPMPC):
+            yield "trial", trial(learner)
         if learner.errors is not None:
             yield "model_report", gp.model_report(learner.errors, list(chart.space.names))
 

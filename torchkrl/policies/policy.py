@@ -16,8 +16,6 @@ from torchkrl.policies.controller import Controller
 
 # Observations handled at once, which bounds the memory of a large batch.
 CHUNK = 512
-# A model's errors add up with each step that no reading corrects.
-BRIDGE_STEPS = 3
 
 
 class PolicyStatus(IntEnum):
@@ -62,11 +60,13 @@ class Policy:
                 raise InputError(f"applied must be {actions.size} finite numbers, not {applied}.")
             self._action = torch.as_tensor(given.reshape(1, 1, -1), device=self.device)
         self._bridged = 0 if seen.isfinite().all() else self._bridged + 1
-        if self._bridged and self._seen is not None and self._bridged <= BRIDGE_STEPS:
+        if self._bridged and self._seen is not None and self._bridged <= self.task.bridge_steps:
             expected = self.controller.expected_next(self._seen, self._action)
             seen = seen if expected is None else seen.where(seen.isfinite(), expected)
         if not seen.isfinite().all():
             self.status, self._step = PolicyStatus.NO_READING, self.controller.stepper()
+            if self.task.safe_action is not None:
+                self._action = seen.new_tensor([[self.task.safe_action]])
         else:
             self._seen, self._action = seen, self._step(seen)
             far = self.controller.is_outside(seen).any()

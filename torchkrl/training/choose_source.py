@@ -13,7 +13,7 @@ NEED_ACTING = ("target_return", "keep_best", "write_log", "start_log")
 
 
 def source_for(env: Environment, learner: Learner, settings: Settings) -> Source:
-    if isinstance(env, Log) and not learner.offline:
+    if isinstance(env, Log) and not (learner.offline or learner.reads_logs):
         raise InputError(
             f"{learner.name} learns by acting, which a log does not allow. Use "
             "learner=gp_policy_iteration, or give an environment and the log as train.start_log."

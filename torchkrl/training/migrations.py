@@ -67,6 +67,7 @@ def _agent(outlook: Any, plan: Any, search: Any, gamma: float, home: Any) -> dic
 
 
 def _from_format_1(state: dict[str, Any]) -> None:
+    state["objective"] = {"component": "reward", "module": "torchkrl", "settings": {}}
     extra = state["learner_state"].get("_extra_state")
     if isinstance(extra, dict):
         extra |= {

@@ -26,7 +26,7 @@ def reopen(path: Path, given: Any, changes: dict[str, Any]) -> tuple[Run, bool]:
         whole = source.exhausted and source.transitions[0] == run.settings.transitions
         budget = None if whole and "transitions" not in changes else run.settings.transitions
         settings = dataclasses.replace(run.settings, transitions=budget, episodes=None)
-        run = Run(run.learner, env, settings)
+        run = Run(run.learner, env, settings, objective=run.objective)
         if budget and budget < (total := len(source.env.recorded[0].states)):
             logger.warning("train.transitions=%d uses part of the log's %d.", budget, total)
     run.prepare()

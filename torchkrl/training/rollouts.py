@@ -36,6 +36,7 @@ class Rollouts(Source):
             ages=self.episodes.clone(),
             returns=self.return_sums.clone(),
         )
+        self._start_episodes = learner.start_episodes
         self.most, self.learner_name = learner.most_transitions, learner.name
         # Inference mode has a third less overhead on each small operation. A tensor cached under
         # it can never enter autograd, so it is for the learners that are known to use none.
@@ -137,6 +138,7 @@ class Rollouts(Source):
             self.ages.masked_fill_(starting, 0)
             self.returns.masked_fill_(starting, 0.0)
             self.running.logical_or_(starting)
+            self._start_episodes(starting)
         actions = act(self.observations, self.clock)
         step = instances.step(active, actions)
         self.clock += 1

@@ -13,6 +13,7 @@ from torchkrl.envs.adapt import adapted
 from torchkrl.envs.base import Act, Measures
 from torchkrl.errors import InputError
 from torchkrl.learners import Learner
+from torchkrl.objectives.settings import Reward
 from torchkrl.policies import Policy
 from torchkrl.spaces import Actions, Space
 from torchkrl.streams import Streams
@@ -27,18 +28,26 @@ class Run:
     """Making one checks that its parts fit together, and takes no step."""
 
     def __init__(
-        self, learner: Learner, env: Environment, settings: Settings, task: Task | None = None
+        self,
+        learner: Learner,
+        env: Environment,
+        settings: Settings,
+        task: Task | None = None,
+        objective: Reward | None = None,
     ) -> None:
         if settings.episodes is None and settings.transitions is None:
             budget: dict[str, Any] = env.default_budget() or learner.default_budget
             settings = dataclasses.replace(settings, **budget)
         self.env, self.settings = env, settings
         self.device = settings.torch_device()
-        self.specs = {"learner": learner.spec(), "env": env.spec()}
+        objective = self.objective = objective or Reward()
+        self.specs = {"learner": learner.spec(), "env": env.spec(), "objective": objective.spec()}
+        if objective.limits and not learner.keeps_limits:
+            raise InputError(f"{learner.name} cannot keep objective.limits. Use learner=gp_mpc.")
         # A copy, so that the caller can train the same learner again.
         self.learner: Learner = dataclasses.replace(learner)
         streams = Streams.seeded(settings.seed, settings.replicas, self.device)
-        task = task or env.task()
+        task = objective.applied_to(task or env.task())
         if settings.start_log is not None:
             task = dataclasses.replace(task, logged=True)
         self.learner.start(task, streams)
@@ -79,14 +88,18 @@ class Run:
     def eval_episodes(self) -> int:
         return 0 if self.not_evaluated else self.settings.eval_episodes
 
+    @property
+    def _curve_episodes(self) -> int:
+        return self.env.episodes_on_curve(self.eval_episodes) if self.settings.eval_every else 0
+
     def report_is_due(self) -> bool:
         """Every `eval.every` updates, and before that at powers of two, where curves are steep."""
         every, updates = self.settings.eval_every, self.updates
-        return updates % every == 0 or (updates < every and updates.bit_count() == 1)
+        return not every or updates % every == 0 or (updates < every and updates.bit_count() == 1)
 
     def report(self) -> None:
         """Evaluate, and add the result to the metrics."""
-        source, episodes = self.source, self.env.episodes_on_curve(self.eval_episodes)
+        source, episodes = self.source, self._curve_episodes
         totals = torch.stack([source.episodes.double(), source.return_sums])
         finished, returns = totals - self.reported
         self.metrics.add(
@@ -117,7 +130,7 @@ class Run:
         self.findings = self.learner.findings(lambda: self.source.held_out(self.device))
         said = self.learner.warnings(self.findings) + self.source.warnings()
         self.findings["warnings"] = said + self.not_evaluated
-        if self.env.episodes_on_curve(episodes := self.eval_episodes) < episodes:
+        if self._curve_episodes < (episodes := self.eval_episodes):
             self.findings |= {name: x.tolist() for name, x in self.evaluate(episodes).items()}
 
     @property
@@ -184,7 +197,8 @@ class Run:
     ) -> "Run":
         env = env or rebuild(state["env"])
         task = env.task_from(Space(**state["observations"]), Actions(**state["actions"]))
-        run = cls(rebuild(state["learner"]), env, Settings(**state["settings"] | changes), task)
+        settings, objective = Settings(**state["settings"] | changes), rebuild(state["objective"])
+        run = cls(rebuild(state["learner"]), env, settings, task, objective)
         run.metrics = Metrics.from_state(state.pop("metrics"))
         state = tree_map_only(torch.Tensor, lambda tensor: tensor.to(run.device), state)
         run.learner.load_state_dict(state["learner_state"])

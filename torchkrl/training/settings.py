@@ -49,7 +49,8 @@ class Settings:
             if getattr(self, name) is not None:
                 check_count(KEYS[name], getattr(self, name))
         check_count("eval.episodes", self.eval_episodes, least=0, most=MAX_EVAL_EPISODES)
-        for name in ("eval_every", "trial_every", "trial_episodes"):
+        check_count("eval.every", self.eval_every, least=0)
+        for name in ("trial_every", "trial_episodes"):
             check_count(KEYS[name], getattr(self, name))
         if self.target_return is not None:
             check_number("train.target_return", self.target_return, "(-inf, inf)")

@@ -1,0 +1,138 @@
+"""What `gp_mpc` reaches at its defaults. Name the experiments to run."""
+
+import argparse
+import logging
+import os
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import torchkrl as krl
+from benchmarks.machines import BlackBox, Chain, Crane, Drone, Furuta, Machine
+from benchmarks.measure import peak_megabytes
+from torchkrl.dynamics import rollout
+from torchkrl.objectives.objective import Objective
+from torchkrl.planners.base import MDP
+from torchkrl.planners.trajectory.design import design
+from torchkrl.training.run import Run
+
+SWING_UP = "shimmy:dm_control/cartpole-swingup-v0"
+# Transitions, evaluation episodes, and the return to reach.
+TASKS = {
+    "swingup": (SWING_UP, 2000, 5, 800),
+    "swingup1000": (SWING_UP, 1000, 5, 800),
+    "reacher": ("Reacher-v5", 1000, 100, -4.0),
+    "double": ("InvertedDoublePendulum-v5", 1000, 5, 9100),
+    "acrobot": ("Acrobot-v1", 1500, 100, -100),
+    "pendulum": ("Pendulum-v1", 100, 100, -150),
+    "cartpole": ("CartPole-v1", 500, 100, 475),
+    "car": ("MountainCarContinuous-v0", 500, 100, 90),
+    "swimmer": ("Swimmer-v5", 10_000, 5, 360),
+    "lander": ("LunarLanderContinuous-v3", 10_000, 5, 200),
+    "cheetah": ("HalfCheetah-v5", 10_000, 5, 4800),
+}
+MACHINES = {kind.__name__.lower(): kind for kind in (Crane, Furuta, Drone, Chain)}
+# A seed passes a machine's test if this many of its ten episodes do.
+ENOUGH = 9
+
+
+def train(env: Any, transitions: int, seed: int, **settings: Any) -> tuple[Run, float]:
+    """The run, and its CPU seconds, with the model report."""
+    started, quiet = time.process_time(), {"eval_episodes": 0, "progress": False}
+    run = krl.train(krl.GPMPC(), env, transitions=transitions, seed=seed, **quiet, **settings)
+    return run, time.process_time() - started
+
+
+def task(name: str, seeds: range, episodes: int | None) -> None:
+    (env, transitions, tests, goal), returns = TASKS[name], []
+    for seed in seeds:
+        run, seconds = train(env, transitions, seed)
+        returns.append(float(run.evaluate(episodes or tests)["eval_return"]))
+        said = len(run.summary["warnings"])
+        print(f"  {name} {seed}: {returns[-1]:.5g}, {seconds:.0f} s, {said} warnings", flush=True)
+    reached, median = sum(value > goal for value in returns), statistics.median(returns)
+    print(f"{name}: {reached} of {len(seeds)} above {goal}, median {median:.5g}", end=", ")
+    print(f"{peak_megabytes():.0f} MB", flush=True)
+
+
+def trial(machine: Machine, policy: Callable[[Tensor, int], Tensor]) -> tuple[Tensor, float, int]:
+    """Ten episodes: their states, their mean return, and how many pass the test."""
+    states = rollout(machine.move, policy, machine.starts(range(10)), machine.horizon).states[1:]
+    return states, float(machine(states).sum(0).mean()), int(machine.passes(states[-10:]).sum())
+
+
+def learned_trial(machine: Machine, run: Run) -> tuple[Tensor, float, int]:
+    step, box = run.learner.controller().stepper(), BlackBox(machine)
+    return trial(machine, lambda states, _: step(box.readings(states)[None])[0])
+
+
+def on_machine(name: str, seeds: range) -> None:
+    machine, results = MACHINES[name](), []
+    for seed in seeds:
+        run, seconds = train(partial(BlackBox, machine), 1000, seed)
+        results.append(learned_trial(machine, run)[1:])
+        print(
+            f"  {name} {seed}: {results[-1][0]:.1f}, {results[-1][1]} pass, {seconds:.0f} s",
+            flush=True,
+        )
+    median = statistics.median(value for value, _ in results)
+    print(
+        f"{name}: {sum(n >= ENOUGH for _, n in results)} of {len(seeds)} pass, median {median:.1f}"
+    )
+
+    # The last run's rows give the planner its scales. They are put back in the machine's own order.
+    space, data = machine.observations, run.learner.data.replica(0)
+    lines = [dim for dim in range(space.size) if dim not in space.angles]
+    order = torch.tensor([*lines, *space.angles]).argsort()
+
+    def states(seen: Tensor) -> Tensor:
+        cos, sin = seen[:, len(lines) : space.size], seen[:, space.size :]
+        return torch.cat([seen[:, : len(lines)], sin.atan2(cos)], 1)[:, order]
+
+    data = data._replace(states=states(data.states), next_states=states(data.next_states))
+    planner = design(MDP(machine, Objective(space, machine), 0.99), data)
+    _, value, passed = trial(machine, planner.policy())
+    print(f"{name} on its true equations: {value:.1f}, {passed} of 10 episodes pass", flush=True)
+
+
+def limited(seeds: range) -> None:
+    """The crane, whose trolley may not pass 0.8 m/s."""
+    machine, limit = Crane(), 0.8
+    fastest = learned_trial(machine, train(partial(BlackBox, machine), 1000, seeds[0])[0])[0]
+    print(f"without the limit, {(fastest[..., 2] > limit).double().mean():.1%} of steps pass it")
+    for seed in seeds:
+        objective = krl.Reward(limits={2: [-limit, limit]})
+        run, _ = train(partial(BlackBox, machine), 1000, seed, objective=objective)
+        states, _, passed = learned_trial(machine, run)
+        learning = run.learner.data.next_states[0, machine.horizon :, 2]
+        shares = [(speeds.abs() > limit).double().mean() for speeds in (learning, states[..., 2])]
+        print(
+            f"  {seed}: beyond it {shares[0]:.2%} while learning, {shares[1]:.2%} after", end="; "
+        )
+        print(f"{passed} of 10 episodes pass", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="+", choices=[*TASKS, *MACHINES, "limited"])
+    parser.add_argument("--seed", type=int, default=7000, help="the first")
+    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--episodes", type=int, help="of evaluation, in place of the task's")
+    given = parser.parse_args()
+    os.environ.setdefault("MUJOCO_GL", "disable")
+    logging.disable()
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+    chosen = range(given.seed, given.seed + given.seeds)
+    for name in given.names:
+        if name in TASKS:
+            task(name, chosen, given.episodes)
+        elif name in MACHINES:
+            on_machine(name, chosen)
+        else:
+            limited(chosen)

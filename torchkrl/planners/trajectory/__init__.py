@@ -1,0 +1,1 @@
+"""Model predictive control: a trajectory from the present state, optimised by iterative LQR."""

@@ -1,0 +1,97 @@
+"""The CPU back end: a problem in a GP's mean, as arrays for the compiled iterative LQR."""
+
+import logging
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numba.core import event
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torchkrl.dynamics import Numbers, States
+from torchkrl.models.gp_dynamics import GPDynamics
+from torchkrl.planners.trajectory import numba_ilqr as ilqr
+from torchkrl.planners.trajectory import problem as constants
+from torchkrl.planners.trajectory.expansion import Expansion
+from torchkrl.planners.trajectory.problem import Plan, Problem
+from torchkrl.spaces import embedded_dims
+
+
+class _Announcer(event.Listener):
+    def on_start(self, compilation: Any) -> None:
+        if compilation.data["dispatcher"] is ilqr.optimise:
+            logging.getLogger(__name__).warning("Compiling the planner. Later runs will not wait.")
+
+    def on_end(self, compilation: Any) -> None:
+        """Nothing more to say."""
+
+
+@cache
+def _announce() -> None:
+    event.register("numba:compile", _Announcer())
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return np.array(tensor.numpy(), order="C")
+
+
+def _gaussians(expansion: Expansion) -> ilqr.Gaussians:
+    centres, precisions = (
+        pad(part, (0, -len(expansion.mean) % 4))
+        for part in (expansion.centres, expansion.precisions)
+    )
+    offsets = precisions @ centres.T.square() / -2
+    return ilqr.Gaussians(*map(_array, (centres.T, precisions, offsets, expansion.weights)))
+
+
+class Compiled:
+    """`torch_backend.optimise` for one problem."""
+
+    def __init__(self, problem: Problem) -> None:
+        cost, space, frame = problem.cost, problem.cost.encoding.space, problem.cost.terms
+        assert isinstance(problem.dynamics, GPDynamics)
+        assert isinstance(cost.reward, Expansion)
+        dynamics = Expansion.of_mean(problem.dynamics.gp).rescaled(frame.mean, frame.scale)
+        angles, size = len(space.angles), len(problem.sizes)
+        functions = [ilqr.STRAIGHT] * (space.size - angles) + [ilqr.COSINE] * angles
+        functions += [ilqr.SINE] * angles + [ilqr.STRAIGHT] * (size - space.size)
+        search = [constants.DAMPING, constants.EASING, constants.STIFFENING, constants.CONVERGED]
+        self.problem = problem
+        self.arrays = ilqr.Arrays(
+            np.array([*embedded_dims(space.size, space.angles), *range(space.size, size)]),
+            np.array(functions),
+            _array(frame.mean),
+            _array(frame.scale),
+            np.isin(np.arange(space.size), space.angles),
+            np.concatenate([space.low, _array(problem.bounds[0])]),
+            np.concatenate([space.high, _array(problem.bounds[1])]),
+            _array(problem.sizes),
+            _array(problem.proximal),
+            _gaussians(dynamics),
+            _array(torch.cat([dynamics.forms[:, 0, :1], 2 * dynamics.forms[:, 0, 1:]], 1)),
+            _gaussians(cost.reward),
+            _array(torch.cat([cost.reward.forms.sum(0, keepdim=True), frame.forms])),
+            _array(cost.gains),
+            _array(cost.walls),
+            _array(cost.stiffness),
+            float(cost.cap),
+            float(cost.unit),
+            problem.repeat,
+            constants.CURVATURE_STEPS,
+            np.array([*search, constants.HOPELESS, *constants.STEP_LENGTHS]),
+        )
+        _announce()
+
+    def __call__(self, starts: States, plan: Plan, iterations: int) -> tuple[Plan, Numbers]:
+        p, dims = self.arrays, starts.shape[1]
+        inputs, size = len(p.sources), len(p.sizes)
+        centres = max(p.dynamics.centres.shape[1], p.reward.centres.shape[1])
+        shapes = (inputs + 3, inputs, centres, centres, inputs, inputs, (inputs, inputs))
+        work = ilqr.Work(*map(np.zeros, (*shapes, size, size, dims)))
+        paths = torch.cat([plan.states, plan.actions, plan.states[..., :1]], 2).contiguous()
+        gains, weights = _array(plan.gains), self.problem.weights(paths.shape[1]).numpy()
+        costs = ilqr.optimise(p, _array(starts), paths.numpy(), gains, weights, iterations, work)
+        improved = Plan(paths[..., :dims], paths[..., dims:-1], torch.from_numpy(gains))
+        return improved, torch.from_numpy(costs)

@@ -1,0 +1,194 @@
+"""Receding-horizon control: keep a plan, improve it at each step, and try rivals against it."""
+
+import math
+import time
+from collections.abc import Callable
+from functools import cached_property, partial
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torchkrl.dynamics import Controls, Numbers, States
+from torchkrl.models.gp_dynamics import GPDynamics
+from torchkrl.planners.base import MDP, Planner, PlannerState
+from torchkrl.planners.trajectory import torch_backend
+from torchkrl.planners.trajectory.expansion import Expansion
+from torchkrl.planners.trajectory.problem import HOPELESS, Plan, Problem
+from torchkrl.records import record
+from torchkrl.spaces import Space
+from torchkrl.streams import Streams
+
+Scored = tuple[Plan, Numbers]
+
+# Iterations on the plan that is kept, and on a rival.
+WARM_ITERATIONS, RIVAL_ITERATIONS = 2, 6
+# One kind of rival is the best of some random sequences, whose actions are each held for 3 to 11
+# steps. That finds manoeuvres, such as a swing-up, which no gradient points to. The other kind
+# starts from a linear regulator, since no random sequence balances an unstable plant.
+RIVALS, RIVAL_SETS, SHORTEST_HOLD, LONGEST_HOLD = 24, 16, 3, 11
+# Decisions between rivals. The wait grows by one each time that a rival loses.
+SHORTEST_WAIT, LONGEST_WAIT = 2, 25
+# A plan within this share of a unit of cost of the best, for each step, needs no rival.
+GOOD_ENOUGH = 0.02
+# The state begins with the episode's steps, the wait between rivals, its rest, and their number.
+COUNTS = 4
+
+
+def _better(first: Scored, second: Scored) -> Scored:
+    wins = first[1] <= second[1]
+    pairs = zip(first[0], second[0], strict=True)
+    plan = Plan(*(a.where(wins.view(-1, *[1] * (a.ndim - 1)), b) for a, b in pairs))
+    return plan, first[1].where(wins, second[1])
+
+
+def _extended(plan: Plan, first: int, steps: int) -> Plan:
+    """`steps` from `first` on, with the last step's law repeated."""
+    rows = torch.arange(first, first + steps, device=plan.states.device)
+    return Plan(*(part[:, rows.clamp(max=part.shape[1] - 1)] for part in plan))
+
+
+@record("trajectory_planner")
+class TrajectoryPlanner(Planner):
+    """A planner whose state is the `Plan` that it improves from step to step.
+
+    Outside `box` it acts as at the nearest state inside. `best` is the least cost of a step that
+    it knows of, and `seconds` the time for each action, if that is limited.
+    """
+
+    mdp: MDP
+    problem: Problem
+    box: Space
+    points: States
+    best: float
+    regulator: list[Tensor]
+    seconds: float | None = None
+
+    @property
+    def repeat(self) -> int:
+        return self.problem.repeat
+
+    @cached_property
+    def _backend(self) -> Callable[[States, Plan, int], Scored]:
+        problem = self.problem
+        compilable = isinstance(problem.dynamics, GPDynamics) and self.points.is_cpu
+        if not (compilable and isinstance(problem.cost.reward, Expansion)):
+            return partial(torch_backend.optimise, problem)
+        from torchkrl.planners.trajectory.numba_backend import Compiled
+
+        return Compiled(problem)
+
+    @cached_property
+    def _sequences(self) -> Float[Tensor, "set rival step action"]:
+        encoding, steps = self.problem.cost.encoding, self.problem.horizon
+        streams, shape = Streams.seeded(0, RIVAL_SETS, self.points.device), (RIVALS, steps)
+        levels = encoding.actions.spread(streams.uniform("level", 0, *shape, encoding.actions.size))
+        holds = SHORTEST_HOLD + (LONGEST_HOLD - SHORTEST_HOLD) * streams.uniform("hold", 0, *shape)
+        times = torch.arange(steps, device=holds.device).double().expand_as(holds).contiguous()
+        rows = torch.searchsorted(holds.cumsum(2), times)
+        return encoding.of_actions(levels).take_along_dim(rows[..., None], 2)
+
+    def _open_loop(self, states: States, actions: Tensor) -> Plan:
+        path = states[:, None].expand(-1, actions.shape[1], -1)
+        return Plan(path, actions, path.new_zeros(*actions.shape, states.shape[1]))
+
+    def _improve(self, states: States, plan: Plan, iterations: int, deadline: float) -> Scored:
+        if deadline == math.inf:
+            return self._backend(states, plan, iterations)
+        scored, took = None, 0.0
+        while iterations and (scored is None or time.perf_counter() + took < deadline):
+            started = time.perf_counter()
+            scored = self._backend(states, scored[0] if scored else plan, int(started < deadline))
+            iterations, took = iterations - 1, time.perf_counter() - started
+        return scored or self._backend(states, plan, 0)
+
+    def _regulated(self, states: States, deadline: float) -> Scored:
+        shape = len(states), self.problem.horizon
+        plan = Plan(*(part.expand(*shape, *part.shape) for part in self.regulator))
+        return self._improve(states, plan, RIVAL_ITERATIONS, deadline)
+
+    def _sampled(self, states: States, sets: Tensor, deadline: float) -> Scored:
+        starts = states.repeat_interleave(RIVALS, 0)
+        tried = self._open_loop(starts, self._sequences[sets % RIVAL_SETS].flatten(0, 1))
+        plans, costs = self._backend(starts, tried, 0)
+        rows = costs.view(-1, RIVALS).argmin(1)
+        rows += RIVALS * torch.arange(len(states), device=rows.device)
+        best = Plan(*(part[rows] for part in plans))
+        return self._improve(states, best, RIVAL_ITERATIONS, deadline)
+
+    def _with_allowed_action(self, states: States, plan: Plan) -> Plan:
+        """With the first action rounded to the side that the rest of the plan recovers from best.
+
+        A plan often rides a limit, where an error to one side is harmless and to the other fatal.
+        """
+        encoding = self.problem.cost.encoding
+        options = encoding.of_actions(encoding.actions.options(2, states.device))
+        ranks = torch.cdist(plan.actions[:, 0], options).argsort(stable=True)
+        nearest = options[ranks[:, :2].expand(-1, 2)]
+        tried = Plan(*(part.repeat_interleave(2, 0) for part in plan))
+        tried.actions[:, 0], tried.gains[:, 0] = nearest.flatten(0, 1), 0.0
+        costs = self._backend(states.repeat_interleave(2, 0), tried, 0)[1].view(-1, 2)
+        first = nearest.take_along_dim(costs.argmin(1)[:, None, None], 1)
+        return plan._replace(actions=torch.cat([first, plan.actions[:, 1:]], 1))
+
+    def plan_in(self, state: PlannerState) -> Plan:
+        steps, dims, count = self.problem.horizon, self.box.size, len(self.problem.bounds[0])
+        shapes = (steps, dims), (steps, count), (steps, count, dims)
+        sizes = list(map(math.prod, shapes))
+        parts = state[:, COUNTS : COUNTS + sum(sizes)].split(sizes, 1)
+        return Plan(*(part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True)))
+
+    def initial_state(self, states: States) -> PlannerState:
+        dims, count = self.box.size, len(self.problem.bounds[0])
+        return states.new_zeros(
+            len(states), COUNTS + self.problem.horizon * (dims + count + dims * count)
+        )
+
+    def _decide(self, states: States, state: PlannerState) -> tuple[PlannerState, Numbers]:
+        """The state with a new plan, and that plan's cost."""
+        problem, (age, wait, left, tries) = self.problem, state[:, :COUNTS].unbind(1)
+        deadline = time.perf_counter() + self.seconds if self.seconds else math.inf
+        kept, fresh = _extended(self.plan_in(state), 1, problem.horizon), age == 0
+        plan, costs = self._improve(states, kept, 0 if fresh.all() else WARM_ITERATIONS, deadline)
+        before = costs = costs.masked_fill(fresh, HOPELESS)
+        close = GOOD_ENOUGH * problem.cost.unit
+        enough = (self.best + close) * problem.weights(problem.horizon).sum()
+        due, lost = (left <= 0) & (costs > enough), costs >= HOPELESS
+        for which, rival in (
+            (tries % 3 == 2, lambda rows: self._regulated(states[rows], deadline)),
+            (tries % 3 < 2, lambda rows: self._sampled(states[rows], tries[rows].long(), deadline)),
+        ):
+            late = time.perf_counter() > deadline
+            rows = ((due & which | lost) & ((costs >= HOPELESS) | (not late))).nonzero()[:, 0]
+            if len(rows):
+                better, lower = _better(
+                    (Plan(*(part[rows] for part in plan)), costs[rows]), rival(rows)
+                )
+                plan = Plan(*(a.index_put((rows,), b) for a, b in zip(plan, better, strict=True)))
+                costs = costs.index_put((rows,), lower)
+        if problem.cost.encoding.actions.choices is not None:
+            plan = self._with_allowed_action(states, plan)
+        longer = (
+            (wait + 1).clamp(max=LONGEST_WAIT).masked_fill(costs < before - close, SHORTEST_WAIT)
+        )
+        counts = age, longer.where(due, wait), longer.where(due, left) - 1, tries + due
+        flat = torch.cat([torch.stack(counts, 1), *(part.flatten(1) for part in plan)], 1)
+        return pad(flat.nan_to_num(0, 0, 0), (0, state.shape[1] - flat.shape[1])), costs
+
+    def act(self, states: States, state: PlannerState) -> tuple[Controls, PlannerState]:
+        state, rows = state.clone(), (state[:, 0] % self.repeat == 0).nonzero()[:, 0]
+        if len(rows):
+            state[rows] = self._decide(self.box.clamped(states[rows]), state[rows])[0]
+        state[:, 0] += 1
+        return self.problem.cost.encoding.nearest_action(self.plan_in(state).actions[:, 0]), state
+
+    def value(self, states: States) -> Numbers:
+        """The discounted return of a fresh plan, within its horizon."""
+        return -self.repeat * self._decide(self.box.clamped(states), self.initial_state(states))[1]
+
+    def region(self) -> tuple[Space, States]:
+        return self.box, self.points
+
+    def is_outside(self, states: States) -> Bool[Tensor, "point"]:
+        return (self.box.clamped(states) != states).any(1)

@@ -1,0 +1,98 @@
+"""What the two back ends of iterative LQR are given, and what they hand back."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from torchkrl.dynamics import Controls, Dynamics, States
+from torchkrl.planners.trajectory.cost import Cost
+from torchkrl.records import record
+from torchkrl.spaces import wrap_axes
+
+# The last step stands for this many, so that no plan ends in a fall.
+TAIL = 5.0
+# The cost's curvature is half of an iteration's work, and only shapes the step. So each serves for
+# this many steps.
+CURVATURE_STEPS = 3
+# Step lengths of the line search.
+STEP_LENGTHS = (1.0, 0.4, 0.15, 0.05)
+# Levenberg's damping, in units of cost for a squared half range of action: at first, and the
+# factors after a full step and after none.
+DAMPING, EASING, STIFFENING = 0.01, 0.3, 10.0
+# An iteration that promises less than this share of a unit of cost ends the search.
+CONVERGED = 1e-4
+# The cost of a plan that leaves the numbers.
+HOPELESS = 1e300
+
+
+class Plan(NamedTuple):
+    """A feedback law for each step: action = actions + gains (state - states)."""
+
+    states: Float[Tensor, "point step dim"]
+    actions: Float[Tensor, "point step action"]
+    gains: Float[Tensor, "point step action dim"]
+
+
+@record("trajectory_problem")
+class Problem:
+    """Minimise the discounted cost of `horizon` steps, each holding an action `repeat` times.
+
+    `spread` is the typical size of each state coordinate.
+    """
+
+    dynamics: Dynamics
+    cost: Cost
+    gamma: float
+    horizon: int
+    repeat: int
+    spread: Float[Tensor, "dim"]
+
+    @cached_property
+    def bounds(self) -> tuple[Float[Tensor, "action"], Float[Tensor, "action"]]:
+        """Of the relaxed actions."""
+        encoding = self.cost.encoding
+        options = encoding.of_actions(encoding.actions.options(2, self.spread.device))
+        return options.amin(0), options.amax(0)
+
+    @cached_property
+    def sizes(self) -> Float[Tensor, "dim_and_action"]:
+        low, high = self.bounds
+        return torch.cat([self.spread, ((high - low) / 2).clamp(min=1e-12)])
+
+    @cached_property
+    def proximal(self) -> Float[Tensor, "dim_and_action"]:
+        """What the damping multiplies. On the state, it makes gains that hold an unstable plant."""
+        return self.cost.unit / self.sizes.square()
+
+    def weights(self, steps: int) -> Float[Tensor, "step"]:
+        weights = self.gamma ** torch.arange(steps, device=self.spread.device).double()
+        weights[-1] *= TAIL
+        return weights
+
+    def _change(self, states: States, relaxed: Controls) -> States:
+        return wrap_axes(
+            self.dynamics.move(states, relaxed) - states, self.cost.encoding.space.angles
+        )
+
+    def midpoint(self, states: States, relaxed: Controls) -> States:
+        """Halfway through the held action. The change there stands for all the repeats."""
+        if self.repeat == 1:
+            return states
+        return states + (self.repeat - 1) / 2 * self._change(states, relaxed)
+
+    def move(self, states: States, relaxed: Controls) -> States:
+        change = self._change(self.midpoint(states, relaxed), relaxed)
+        return self.cost.encoding.space.clamped(states + self.repeat * change)
+
+    def linearise(self, states: States, relaxed: Controls) -> Float[Tensor, "point dim both"]:
+        """[A B] of `move`, with the derivatives at the midpoint standing for all the repeats."""
+        dims, repeat, sizes = states.shape[1], self.repeat, self.sizes
+        identity = torch.eye(dims, len(sizes), dtype=sizes.dtype, device=sizes.device)
+        change = self.dynamics.linearise(self.midpoint(states, relaxed), relaxed) - identity
+        moves = identity + repeat * change + repeat * (repeat - 1) / 2 * change[..., :dims] @ change
+        low, high = self.cost.encoding.space.bounds(sizes.device)
+        after = self.move(states, relaxed)
+        return moves * ((low < after) & (after < high))[..., None]

@@ -1,0 +1,41 @@
+"""A linear law that holds the plant at the best rest that the data suggests."""
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from scipy.linalg import solve_discrete_are
+from torch import Tensor
+
+from torchkrl.dynamics import Controls, States
+from torchkrl.planners.trajectory.problem import Problem
+from torchkrl.spaces import wrap_axes
+
+# The search for a rest starts at the mean of this share of the data, the cheapest.
+BEST_SHARE, NEWTON_STEPS = 0.1, 3
+# A half range of action costs this many standard deviations of the state, squared. That keeps the
+# law clear of the actuator's limits, and the optimiser sharpens it.
+ACTION_COST = 10.0
+
+
+def regulator(problem: Problem, states: States, relaxed: Controls) -> list[Float[Tensor, "..."]]:
+    """The state, the action and the gains. Where no gains hold the plant, they are zero."""
+    angles, sizes, dims = problem.cost.encoding.space.angles, problem.sizes, states.shape[1]
+    rows = problem.cost(states, relaxed)[0].argsort(stable=True)[
+        : 1 + int(BEST_SHARE * len(states))
+    ]
+    state = states[rows[0]] + wrap_axes(states[rows] - states[rows[0]], angles).mean(0)
+    action = relaxed[rows].mean(0)
+    identity = torch.eye(dims, len(sizes), dtype=sizes.dtype, device=sizes.device)
+    for _ in range(NEWTON_STEPS):
+        moves = problem.linearise(state[None], action[None])[0] * sizes / sizes[:dims, None]
+        drift = wrap_axes(problem.move(state[None], action[None])[0] - state, angles) / sizes[:dims]
+        step = (torch.linalg.pinv(moves - identity, rtol=1e-3) @ drift).clamp(-1, 1) * sizes
+        state, action = state - step[:dims], (action - step[dims:]).clamp(*problem.bounds)
+    a, b = np.split(problem.gamma**0.5 * moves.cpu().numpy(), [dims], 1)
+    effort = ACTION_COST * np.eye(len(action))
+    try:
+        value = solve_discrete_are(a, b, np.eye(dims), effort)
+    except (np.linalg.LinAlgError, ValueError):
+        value = 0 * a
+    gains = state.new_tensor(-np.linalg.solve(effort + b.T @ value @ b, b.T @ value @ a))
+    return [state, action, gains * sizes[dims:, None] / sizes[:dims]]

@@ -74,6 +74,15 @@ def test_noise_or_an_outlier_does_not_stop_the_swing_up(fault):
     assert run.evaluate(10)["eval_return"] > -200
 
 
+def test_a_disturbance_with_no_pattern_is_flagged():
+    class Buffeted(Slider):
+        def step(self, action):
+            self.x += self.np_random.normal(0, 0.2)
+            return super().step(action)
+
+    assert says(train(QUICK, Buffeted, transitions=200), "of a typical step in 'obs0'")
+
+
 def test_a_reward_that_no_state_changes_is_flagged():
     def paid(reward):
         return lambda: gymnasium.wrappers.TransformReward(Slider(), reward)

@@ -17,6 +17,8 @@ MOST_ROWS, FEWEST_ROWS = 2000, 20
 LONGEST_DELAY = 15
 # An error below this share of a typical step does no harm, whatever its cause.
 HARMLESS = 0.1
+# One above this share is worth a warning even where it shows no pattern.
+SIZEABLE = 0.3
 # A cause must explain this share of the squared error, by this many standard errors.
 EXPLAINS, SIGNIFICANCE = 0.15, 4.0
 # Sensor noise, as a share of the readings' range, that a policy with no filter passes on.
@@ -90,5 +92,14 @@ def likely_causes(dynamics: GPDynamics, data: Transitions) -> list[str]:
             f"In {jolts.max()} of {len(states)} steps {names[int(jolts.argmax())]!r} jumps far "
             "from what the model predicts. The likely causes are contacts, which a smooth "
             "model cannot follow, and false readings."
+        )
+    sensed = 0.0 if gp.prior.sensor is None else gp.prior.sensor
+    missed = residuals.square().mean(0) - sensed
+    missed = missed.where(missed > sensed, 0.0).sqrt()
+    if not said and missed.max() > SIZEABLE:
+        said.append(
+            f"The model misses {missed.max():.0%} of a typical step in "
+            f"{names[int(missed.argmax())]!r}, and not through noise in the readings. The likely "
+            "causes are contacts, disturbances, or too little data."
         )
     return said

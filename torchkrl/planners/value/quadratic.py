@@ -4,14 +4,11 @@ A few hundred points cannot cover four dimensions finely, and say nothing outsid
 a task is to hold a state, this guess is close near that state and slopes the right way far off.
 """
 
-import contextlib
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from jaxtyping import Float
-from scipy.linalg import solve_discrete_are
 from torch import Tensor
 
 from torchkrl.dynamics import States
@@ -25,6 +22,9 @@ LEAST_COST = 0.01
 GOOD_SHARE = 0.2
 # It has no action limits. Each of these costs of acting stands in for them, the likeliest first.
 ACTION_COSTS = (0.3, 0.02, 3.0)
+# A finite horizon has a value even where no gain can hold the copy. SciPy's infinite one also lost
+# the pole on CartPole-v1 in more seeds.
+RICCATI_STEPS = 200
 
 
 @record("quadratic")
@@ -83,12 +83,15 @@ def linear_quadratic_values(bellman: Any, data: Transitions) -> list[Quadratic]:
         directions * curvatures.clamp(max=-LEAST_COST * dearest) @ directions.T
     )
 
-    # A discount is the same as dynamics that shrink by its root.
-    a, b = np.split(gamma**0.5 * moves.cpu().numpy(), [size + 1], 1)
-    state_cost, guesses = (state_reward + state_reward.T) / (-2 * dearest), []
+    guesses = []
     for cost in ACTION_COSTS:
-        action_cost = (cost - fitted[products.shape[1] :].clamp(max=0) / dearest).diag()
-        with contextlib.suppress(np.linalg.LinAlgError, ValueError):  # No gain can hold the copy.
-            solved = solve_discrete_are(a, b, state_cost.cpu().numpy(), action_cost.cpu().numpy())
-            guesses.append(replace(frame, matrix=-dearest * centre.new_tensor(solved)))
+        action_reward = fitted[products.shape[1] :].clamp(max=0) - cost * dearest
+        reward, matrix = torch.block_diag(state_reward, action_reward.diag()), state_reward
+        for _ in range(RICCATI_STEPS):
+            q = torch.addmm(reward, moves.T, matrix @ moves, alpha=gamma)
+            cross = q[size + 1 :, : size + 1]
+            best = torch.linalg.solve_ex(q[size + 1 :, size + 1 :], cross).result
+            matrix = q[: size + 1, : size + 1] - cross.T @ best
+            matrix = (matrix + matrix.T) / 2
+        guesses.append(replace(frame, matrix=matrix))
     return guesses

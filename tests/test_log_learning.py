@@ -57,7 +57,7 @@ def test_a_useless_model_and_a_policy_that_leaves_the_data_get_warnings(tmp_path
     walk = {"x": rng.normal(size=300).cumsum(), "u": rng.random(300), "r": rng.random(300)}
     pd.DataFrame(walk).to_csv(tmp_path / "b.csv")
     useless = Log(path=tmp_path / "b.csv", state="x", action="u", reward="r")
-    assert "no better than 'no change'" in train(useless).summary["warnings"][0]
+    assert "no better than 'no change'" in "".join(train(useless).summary["warnings"])
 
 
 def test_pessimism_keeps_the_policy_nearer_to_the_data(tmp_path):

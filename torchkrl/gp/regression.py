@@ -157,6 +157,11 @@ class GaussianProcess:
         targets = self.targets.where(outputs, other.targets)
         return dataclasses.replace(self, targets=targets, prior=Hyperparameters(**prior))
 
+    def standardised(self, inputs: Inputs, targets: Outputs) -> tuple[Inputs, Outputs]:
+        """A target that never varied becomes zero."""
+        targets = ((targets - self.target_mean) / self.target_scale).where(self.target_scale > 0, 0)
+        return (inputs - self.input_mean) / self.input_scale, targets
+
     def _chunks(self, inputs: Inputs) -> tuple[Tensor, ...]:
         standardised = (inputs - self.input_mean) / self.input_scale
         if torch.compiler.is_compiling() or not inputs.is_cpu:

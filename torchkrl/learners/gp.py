@@ -42,7 +42,7 @@ class GPLearner(Learner):
 
     most_transitions = 10_000
     most_continuous_actions = 4
-    regresses_all_rows = False
+    validates_fits = False  # On stretches that are left out, as for any log.
 
     gamma: float | None = None
     reward: str = "auto"
@@ -97,15 +97,13 @@ class GPLearner(Learner):
         if self.task.model is not None and self.task.model.fenced:  # Its law holds past its box.
             data = data._replace(terminated=torch.zeros_like(data.terminated))
         encoding = Encoding(observer.space, self.task.actions)
-        return fit_dynamics(
-            encoding,
-            data,
-            self.model_points,
-            self.task.logged,
-            previous,
-            restart=restart,
-            all_rows=self.regresses_all_rows,
-        )
+        validated = self.task.logged or self.validates_fits
+        return fit_dynamics(encoding, data, self.model_points, validated, previous, restart=restart)
+
+    def fit_reward(
+        self, encoding: Encoding, data: Transitions, previous: object, restart: bool
+    ) -> LearnedReward:
+        return fit_reward(encoding, *data[:3], self.model_points, previous, restart=restart)
 
     def fit_terminal_sets(self, observer: Observer, data: Transitions) -> list[Any]:
         if self.task.model is not None and self.task.model.fenced:
@@ -127,15 +125,7 @@ class GPLearner(Learner):
         if task.reward is not None and self.reward == "auto":
             return Objective(space, observer.goal_in_states(task.reward), sets)
         rows, old = data.rows(unless_rare(~data.terminated)), previous and previous.reward
-        reward = fit_reward(
-            encoding,
-            *rows[:3],
-            self.model_points,
-            old,
-            restart=restart,
-            all_rows=self.regresses_all_rows,
-        )
-        objective = Objective(space, reward, sets)
+        objective = Objective(space, self.fit_reward(encoding, rows, old, restart), sets)
         if task.reward_function is None:
             return objective
         box = planning_box(space, data.next_states, objective)

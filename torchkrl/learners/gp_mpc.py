@@ -11,8 +11,10 @@ from torchkrl.envs.base import Flags
 from torchkrl.errors import check_count, check_number
 from torchkrl.learners.base import Chart
 from torchkrl.learners.gp import GPLearner
+from torchkrl.models.encoding import Encoding
 from torchkrl.models.gp_dynamics import GPDynamics, without_jolts
 from torchkrl.models.observer import Observer
+from torchkrl.objectives.learned_reward import LearnedReward, fit_fine_reward
 from torchkrl.objectives.termination import fit_quadric_sets
 from torchkrl.planners.trajectory.design import design
 from torchkrl.planners.trajectory.planner import TrajectoryPlanner
@@ -40,7 +42,7 @@ class GPMPC(GPLearner):
     default_budget: ClassVar[dict[str, int]] = {"transitions": 1000}
     default_settings: ClassVar[dict[str, Any]] = {"eval_episodes": 5, "eval_every": 0}
     most_continuous_actions = 8
-    regresses_all_rows = True
+    validates_fits = True
     reads_logs = True
     keeps_limits = True
 
@@ -127,6 +129,11 @@ class GPMPC(GPLearner):
     ) -> GPDynamics:
         rows = without_jolts(previous, data) if previous else data
         return super().fit_dynamics(observer, rows, previous, restart)
+
+    def fit_reward(
+        self, encoding: Encoding, data: Transitions, previous: object, restart: bool
+    ) -> LearnedReward:
+        return fit_fine_reward(encoding, data, self.model_points, previous, restart)
 
     def fit_terminal_sets(self, observer: Observer, data: Transitions) -> list[Any]:
         return fit_quadric_sets(data, observer.space, self.discount)

@@ -48,8 +48,7 @@ def likely_causes(dynamics: GPDynamics, data: Transitions) -> list[str]:
         return []
     states = data.states
     changes = wrap_axes(data.next_states - states, angles)
-    changes = (changes - gp.target_mean) / gp.target_scale.clamp(min=1e-300) * (gp.target_scale > 0)
-    inputs = (encoding(states, data.actions) - gp.input_mean) / gp.input_scale
+    inputs, changes = gp.standardised(encoding(states, data.actions), changes)
     residuals = left_out(gp, inputs, changes)[1].T
     typical = residuals.abs().quantile(0.68, 0)
     harmful = residuals * (typical > HARMLESS)

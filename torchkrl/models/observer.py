@@ -45,7 +45,8 @@ def recognise_pairs(
     for _, pair in sorted(candidates):
         if not {*space.angles, *itertools.chain(*pairs)} & set(pair):
             pairs.append(pair)
-    return pairs
+    # In an order that more data does not change.
+    return pairs[: len(space.pairs)] + sorted(pairs[len(space.pairs) :])
 
 
 @record("observer")

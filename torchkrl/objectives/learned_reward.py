@@ -1,5 +1,6 @@
 """A reward that is learned from its samples."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -7,6 +8,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchkrl.dynamics import Controls, Numbers, States
+from torchkrl.envs import Transitions
+from torchkrl.gp.crossvalidation import left_out
 from torchkrl.gp.regression import GaussianProcess
 from torchkrl.gp.subsets import spread_out
 from torchkrl.gp.training import fit_gp
@@ -16,6 +19,8 @@ from torchkrl.spaces import embedded_dims, varying
 
 # A share of the rewards' variance. Their kinks and jumps need more slack than dynamics do.
 LEAST_NOISE = 1e-3
+# A trajectory ends at the reward's very peak, which slack would round off.
+FINE_NOISE = 1e-5
 # How far it may go past the best and the worst seen, in their difference. A planner seeks out
 # every overestimate, and avoids every underestimate.
 HEADROOM, LEGROOM = 0.2, 5.0
@@ -25,7 +30,8 @@ HEADROOM, LEGROOM = 0.2, 5.0
 class LearnedReward:
     """A GP of r(s, a), held within limits because it can extrapolate wildly.
 
-    `smoothing` is a variance of the state over which its mean is averaged.
+    `smoothing` is a variance of the state over which its mean is averaged. With `on_arrival`, s is
+    the state that the action leads to.
     """
 
     encoding: Encoding
@@ -33,6 +39,7 @@ class LearnedReward:
     low: float
     high: float
     smoothing: Float[Tensor, "dim"] | None = None
+    on_arrival: bool = False
 
     @cached_property
     def smoothed(self) -> GaussianProcess:
@@ -62,6 +69,7 @@ def fit_reward(
     rewards: Numbers,
     most_rows: int,
     previous: object = None,
+    least_noise: float = LEAST_NOISE,
     **options: Any,
 ) -> LearnedReward:
     """The trend is quadratic, as most costs in control are."""
@@ -71,7 +79,7 @@ def fit_reward(
         rewards[:, None],
         encoding.scale(inputs),
         degree=2,
-        least_noise=LEAST_NOISE,
+        least_noise=least_noise,
         most_rows=most_rows,
         previous=previous.gp if isinstance(previous, LearnedReward) else None,
         **options,
@@ -79,3 +87,29 @@ def fit_reward(
     worst, best = float(rewards.min()), float(rewards.max())
     spread = best - worst
     return LearnedReward(encoding, gp, worst - LEGROOM * spread, best + HEADROOM * spread)
+
+
+def fit_fine_reward(
+    encoding: Encoding, data: Transitions, most_rows: int, previous: object, restart: bool
+) -> LearnedReward:
+    """Of the state that a step leaves or of the one it arrives in, whichever predicts better.
+
+    Environments pay for either, and in terms of the other the reward takes in the dynamics too.
+    """
+    sides = [False, True]
+    if isinstance(previous, LearnedReward) and not restart:
+        sides = [previous.on_arrival]
+
+    def fitted(on_arrival: bool) -> LearnedReward:
+        rows = data.next_states if on_arrival else data.states, data.actions, data.rewards
+        options = {"restart": restart, "all_rows": True}
+        reward = fit_reward(encoding, *rows, most_rows, previous, FINE_NOISE, **options)
+        return replace(reward, on_arrival=on_arrival)
+
+    def error(reward: LearnedReward) -> float:
+        gp, states = reward.gp, data.next_states if reward.on_arrival else data.states
+        rows = gp.standardised(encoding(states, data.actions), data.rewards[:, None])
+        return float(left_out(gp, *rows)[1].abs().mean())
+
+    rewards = [fitted(side) for side in sides]
+    return min(rewards, key=error) if len(rewards) > 1 else rewards[0]

@@ -59,7 +59,8 @@ class Objective:
         mean = after.mean.clamp(*self.space.bounds(states.device))
         if isinstance(self.reward, StateReward):
             return outcome._replace(mean=mean, reward=self.reward.expected(mean, variance))
-        return outcome._replace(mean=mean, reward=self.reward(states, actions))
+        paid = mean if self.reward.on_arrival else states
+        return outcome._replace(mean=mean, reward=self.reward(paid, actions))
 
     def smoothed(self, variance: Float[Tensor, "dim"]) -> "Objective":
         reward = self.reward

@@ -9,10 +9,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import gymnasium
 import torch
 from torch import Tensor
 
 import torchkrl as krl
+from benchmarks.faults import Delayed, Hidden, Noisy
 from benchmarks.machines import BlackBox, Chain, Crane, Drone, Furuta, Machine
 from benchmarks.measure import peak_megabytes
 from torchkrl.dynamics import rollout
@@ -32,6 +34,9 @@ TASKS = {
     "pendulum": ("Pendulum-v1", 100, 100, -150),
     "cartpole": ("CartPole-v1", 500, 100, 475),
     "car": ("MountainCarContinuous-v0", 500, 100, 90),
+    "hidden": (lambda: Hidden(gymnasium.make("Pendulum-v1"), [0, 1]), 400, 100, -250),
+    "delayed": (lambda: Delayed(gymnasium.make("Pendulum-v1"), 2), 400, 100, -250),
+    "noisy": (lambda: Noisy(gymnasium.make("Pendulum-v1"), [0.05, 0.05, 0.5]), 400, 100, -250),
     "swimmer": ("Swimmer-v5", 10_000, 5, 360),
     "lander": ("LunarLanderContinuous-v3", 10_000, 5, 200),
     "cheetah": ("HalfCheetah-v5", 10_000, 5, 4800),
@@ -54,7 +59,9 @@ def task(name: str, seeds: range, episodes: int | None) -> None:
         run, seconds = train(env, transitions, seed)
         returns.append(float(run.evaluate(episodes or tests)["eval_return"]))
         said = len(run.summary["warnings"])
-        print(f"  {name} {seed}: {returns[-1]:.5g}, {seconds:.0f} s, {said} warnings", flush=True)
+        memory = run.summary["memory"] if run.model().dynamics.lags.remembers else "no memory"
+        figures = f"{returns[-1]:.5g}, {seconds:.0f} s, {said} warnings, {memory}"
+        print(f"  {name} {seed}: {figures}", flush=True)
     reached, median = sum(value > goal for value in returns), statistics.median(returns)
     print(f"{name}: {reached} of {len(seeds)} above {goal}, median {median:.5g}", end=", ")
     print(f"{peak_megabytes():.0f} MB", flush=True)
@@ -117,10 +124,9 @@ def limited(seeds: range) -> None:
         print(f"{passed} of 10 episodes pass", flush=True)
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="+", choices=[*TASKS, *MACHINES, "limited"])
-    parser.add_argument("--seed", type=int, default=7000, help="the first")
+def set_up(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, range]:
+    """The arguments and the seeds, for a quiet run on one thread."""
+    parser.add_argument("--seed", type=int, default=7300, help="the first")
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--episodes", type=int, help="of evaluation, in place of the task's")
     given = parser.parse_args()
@@ -128,7 +134,13 @@ if __name__ == "__main__":
     logging.disable()
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
-    chosen = range(given.seed, given.seed + given.seeds)
+    return given, range(given.seed, given.seed + given.seeds)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="+", choices=[*TASKS, *MACHINES, "limited"])
+    given, chosen = set_up(parser)
     for name in given.names:
         if name in TASKS:
             task(name, chosen, given.episodes)

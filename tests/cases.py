@@ -13,12 +13,15 @@ class Case:
     learner: krl.Learner
     env: object
     half: int  # Transitions at which an update ends.
+    objective: object = None
 
     def train(self, transitions=None, **settings):
         quiet = {"progress": False, "figures": False, "device": "cpu", "eval_episodes": 2}
         settings = {"seed": 3, "replicas": 2, **quiet, **settings}
         budget = transitions or 2 * self.half
-        return krl.train(self.learner, self.env, transitions=budget, **settings)
+        return krl.train(
+            self.learner, self.env, objective=self.objective, transitions=budget, **settings
+        )
 
 
 SMALL_GP = {"support_points": 81, "iterations": 3, "planning_actions": 5, "acting_actions": 5}

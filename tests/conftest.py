@@ -1,3 +1,4 @@
+import logging
 import os
 import subprocess
 import sys
@@ -22,6 +23,9 @@ def cli(tmp_path, monkeypatch, capsys):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    for name in ("handlers", "propagate"):  # The command sets them, and they are put back.
+        logger = logging.getLogger("torchkrl")
+        monkeypatch.setattr(logger, name, getattr(logger, name))
 
     def call(*arguments):
         monkeypatch.setattr(sys, "argv", ["torchkrl", *map(str, arguments)])
@@ -60,6 +64,18 @@ def hurry(monkeypatch):
             "gp.fitting.ROUNDS": 2,
             "gp.fitting.WARM_ROUNDS": 1,
             "learners.gp_prospects.STEPS": 2,
+            "models.memory.free_run.LONGEST_RUN": 10,
+            "models.memory.free_run.WARM_UP": 4,
+            "models.memory.selection.ITERATIONS": 1,
+            "models.memory.selection.SIGNALS": (),
+            "models.memory.structure.MOST_CURVES": 0,
+            "models.memory.structure.MOST_ORDER": 1,
+            "models.memory.structure.MOST_STRETCHES": 0,
+            "models.memory.structure.WARM_UP": 2,
+            "planners.tracking.design.HORIZONS": (12, 12),
+            "planners.tracking.design.LOAD_STEPS": (5.0,),
+            "planners.tracking.design.MOVE_WEIGHTS": (0.5,),
+            "planners.tracking.pi.LEVELS": 2,
             "planners.value.policy_iteration.MOST_PER_AXIS": 7,
             "plots.maps.PIXELS": 5,
         }.items():

@@ -6,6 +6,7 @@ Run it for a format that is not yet released. It adds the files that are missing
 import json
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,9 @@ from cases import CASES, SMALL_GP, Case
 from test_log_learning import slider_log
 
 import torchkrl
-from torchkrl import GPPolicyIteration, Gym
+from benchmarks.processes import Valve
+from torchkrl import GPMPC, GPPolicyIteration, Gym
+from torchkrl.learners import Identification
 from torchkrl.training.checkpoint import FORMAT_VERSION
 
 STORED = Path(__file__).parent / "stored"
@@ -25,21 +28,42 @@ def answers(policy):
     for prefix, size in (("", 0.5), ("far_", 20)):
         points = size * np.sin(np.arange(5 * np.prod(shape))).reshape(5, *shape)
         found[f"{prefix}actions"] = policy.predict(points)[0].tolist()
-        found[f"{prefix}values"] = policy.value(points).tolist()
+        if not policy.task.tracking:
+            found[f"{prefix}values"] = policy.value(points).tolist()
     return found
 
 
+def stored_answers(path):
+    if path.stem != "identify":
+        return answers(torchkrl.load(path))
+    return {
+        "run": np.ravel(
+            torchkrl.load_model(path).simulate([0.2], np.sin(range(9)), interval=0.9)
+        ).tolist()
+    }
+
+
 def stored_cases(scratch):
-    def on_log(**reward):
-        log = torchkrl.Log(**slider_log(Path(scratch, "log.csv")), **reward)
+    def on_log(learner=None, **reward):
+        log = torchkrl.Log(**slider_log(Path(scratch, "log.csv")), **reward, continuous=True)
         log.recorded, log.path = log.recorded, ["log.csv"]
-        return Case(GPPolicyIteration(**SMALL_GP), log, 40)
+        return Case(learner or GPPolicyIteration(**SMALL_GP), log, 40)
+
+    def tracking(case):
+        return replace(case, objective=torchkrl.Track(setpoint=[0.5], max_move=[30]))
+
+    valve = Valve(2).log(scratch, 0, 200)
+    valve.recorded, valve.path = valve.recorded, ["0.csv"]
 
     def with_step(step):
         return GPPolicyIteration(**SMALL_GP, value_step=step)
 
     cart = Gym("CartPole-v1", {"max_episode_steps": 30})
     return CASES | {
+        "identify": on_log(Identification(memory=1)),
+        "gp_mpc_memory": on_log(GPMPC(memory=1, horizon=6), goal=0, tolerance=0.5),
+        "gp_mpc_tracking": tracking(Case(GPMPC(), valve, 189)),
+        "gp_mpc_exciting": tracking(Case(GPMPC(), Gym("rigs:Slider-v0"), 8)),
         "log": on_log(goal=0, tolerance=0.5),
         "quadratic_reward": on_log(goal=0, tolerance=1, goal_shape="quadratic"),
         "paper_step": Case(with_step("paper"), torchkrl.ParkOnHill(), 30),
@@ -59,5 +83,5 @@ if __name__ == "__main__":
             if not path.exists():
                 run = case.train(case.half, replicas=1, out=Path(scratch, name))
                 shutil.copy(run.folder / "checkpoints/last.ckpt", path)
-            expected[path.stem] = answers(torchkrl.load(path))
+            expected[path.stem] = stored_answers(path)
     (folder / "answers.json").write_text(json.dumps(expected) + "\n")

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 from exported import run_c
-from stored_runs import STORED, answers
+from stored_runs import STORED, stored_answers
 from test_log_learning import slider_log
 
 import torchkrl
+from benchmarks.processes import Valve
 from torchkrl.cli.configs import options
 from torchkrl.records import CLASSES
 from torchkrl.training import checkpoint
@@ -37,9 +38,9 @@ def test_every_format_is_stored_and_the_latest_has_every_learner_and_kind():
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_a_stored_run_acts_as_it_did_exports_and_trains_on(path, hurry, tmp_path, monkeypatch):
     expected = json.loads((path.parent / "answers.json").read_text())[path.stem]
-    for name, values in answers(torchkrl.load(path)).items():
+    for name, values in stored_answers(path).items():
         np.testing.assert_allclose(values, expected[name], 1e-6, 1e-6)
-    if path.stem != "gp_mpc":
+    if not path.stem.startswith(("gp_mpc", "identify")):
         torchkrl.export_policy(path, "c", tmp_path / "policy.c")
         size, actions = torchkrl.load(path).task.observations.size, np.array(expected["actions"])
         points, actions = 0.5 * np.sin(np.arange(5 * size)).reshape(5, -1), actions.reshape(5, -1)
@@ -48,6 +49,7 @@ def test_a_stored_run_acts_as_it_did_exports_and_trains_on(path, hurry, tmp_path
     hurry()
     monkeypatch.chdir(tmp_path)
     slider_log(tmp_path / "log.csv")
+    Valve(2).log(tmp_path, 0, 200)
     stored = torch.load(shutil.copy(path, tmp_path), weights_only=True)
     budget = stored["settings"]["transitions"] + 10
     run = torchkrl.resume(tmp_path / path.name, transitions=budget)

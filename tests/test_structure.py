@@ -14,6 +14,7 @@ ORDER = [
     *[
         "errors",
         "records",
+        "numba_cache",
         "buffers",
         "streams",
         "spaces",
@@ -34,6 +35,7 @@ ORDER = [
         "plots",
         "export",
         "api",
+        "rig",
         "reproduce",
     ],
     *["cli", "__main__"],
@@ -43,7 +45,7 @@ OWNERS = {
     "omegaconf": "cli/",
     "lightning": "training/fabric",
     "gpytorch": "gp/fitting",
-    "numba": ("lasso/numba_", "planners/trajectory/numba_"),
+    "numba": ("lasso/numba_", "planners/trajectory/numba_", "planners/tracking/numba_", "numba_"),
     "matplotlib": ("plots/", "reproduce/"),
     "pandas": "envs/log/",
     "gymnasium": "envs/gym",
@@ -53,7 +55,7 @@ RELEASED = """
 train resume evaluate load plot export_policy TorchKRLError InputError EGD EGDResult Status
 KernelSet Gaussians Simulator Pendulum ParkOnHill Gym Log Transitions Space Actions Policy
 Controller Learner KernelTD ResidualTD SparseLSTD GridTD KernelQ GPPolicyIteration GPOnline
-load_model PolicyStatus GPMPC Reward
+load_model PolicyStatus GPMPC Reward identify Track Rig
 """
 
 

@@ -5,13 +5,23 @@ from typing import Any
 
 # Names are imported on first use, so that the command line can answer --help without torch.
 _HOMES = {
-    "api": ["train", "resume", "evaluate", "load", "load_model", "plot", "export_policy"],
+    "api": [
+        "train",
+        "identify",
+        "resume",
+        "evaluate",
+        "load",
+        "load_model",
+        "plot",
+        "export_policy",
+    ],
+    "rig": ["Rig"],
     "errors": ["TorchKRLError", "InputError"],
     "lasso": ["EGD", "EGDResult", "Status"],
     "kernels": ["KernelSet", "Gaussians"],
     "envs": ["Simulator", "Pendulum", "ParkOnHill", "Gym", "Log", "Transitions"],
     "spaces": ["Space", "Actions"],
-    "objectives.settings": ["Reward"],
+    "objectives.settings": ["Reward", "Track"],
     "policies": ["Policy", "PolicyStatus", "Controller"],
     "learners": [
         "Learner",

@@ -11,9 +11,9 @@ import torch
 from torchkrl.envs import Log
 from torchkrl.envs.adapt import as_environment
 from torchkrl.errors import InputError, check_choice, check_count
-from torchkrl.learners import Learner
+from torchkrl.learners import Identification, Learner
 from torchkrl.models.model import Model
-from torchkrl.objectives.settings import Reward
+from torchkrl.objectives.settings import ObjectiveSettings
 from torchkrl.policies import Policy
 from torchkrl.training import checkpoint
 from torchkrl.training.folder import LAST, PREVIOUS, claimed, write_atomically
@@ -32,7 +32,7 @@ def train(
     learner: Learner,
     env: Any,
     *,
-    objective: Reward | None = None,
+    objective: ObjectiveSettings | None = None,
     out: str | Path | None = None,
     **settings: Any,
 ) -> Run:
@@ -45,16 +45,31 @@ def train(
     return start(prepare(learner, env, settings, objective), None if out is None else Path(out))
 
 
+def identify(
+    log: Log,
+    *,
+    memory: int | str = "auto",
+    out: str | Path | None = None,
+    **settings: Any,
+) -> Run:
+    """Fit a model to a log, which needs no reward. The run has `model()` and `summary`."""
+    return train(Identification(memory=memory), log, out=out, **settings)
+
+
+def check_parts(learner: Learner, objective: ObjectiveSettings | None) -> None:
+    if not isinstance(learner, Learner):
+        raise InputError(f"This needs a learner first, such as KernelTD(), not {learner!r}.")
+    if not isinstance(objective, ObjectiveSettings | None):
+        raise InputError(f"objective must be a Reward() or a Track(), not {objective!r}.")
+
+
 def prepare(
-    learner: Learner, env: Any, settings: dict[str, Any], objective: Reward | None = None
+    learner: Learner, env: Any, settings: dict[str, Any], objective: ObjectiveSettings | None = None
 ) -> Run:
     """A new run, with all its input checked."""
     for name in settings:
         check_choice("setting", name, KEYS)
-    if not isinstance(learner, Learner):
-        raise InputError(f"train needs a learner first, such as KernelTD(), not {learner!r}.")
-    if not isinstance(objective, Reward | None):
-        raise InputError(f"objective must be one such as Reward(), not {objective!r}.")
+    check_parts(learner, objective)
     chosen = Settings(**learner.default_settings | settings)
     run = Run(learner, as_environment(env), chosen, objective=objective)
     run.prepare()
@@ -66,7 +81,7 @@ def start(run: Run, folder: Path | None, on_claim: Callable[[], None] = lambda: 
         if folder is not None and run.settings.write_log:
             refuse_overwriting(folder, run.settings.replicas)
         on_claim()
-        return _fit(run, folder)
+        return fit(run, folder)
 
 
 @torch.inference_mode(False)
@@ -86,10 +101,10 @@ def resume(run: str | Path, *, env: Any = None, **changes: Any) -> Run:
         if afresh:
             write_atomically(folder / PREVIOUS, path.read_bytes())
             logger.warning("The log is learned afresh. The earlier run is %s.", folder / PREVIOUS)
-        return _fit(opened, folder)
+        return fit(opened, folder)
 
 
-def _fit(run: Run, folder: Path | None) -> Run:
+def fit(run: Run, folder: Path | None) -> Run:
     run.folder = folder
     Loop(run).fit()
     if folder is not None and run.settings.figures:
@@ -110,7 +125,7 @@ def evaluate(
     measures = opened.evaluate(episodes, None if env is None else as_environment(env))
     if not measures:
         raise InputError(
-            "This run learned from a log, so there is nothing to evaluate on. Name an "
+            "This run learned from a log or a rig, so there is nothing to evaluate on. Name an "
             "environment, as in: torchkrl evaluate RUN env=gym env.id=Pendulum-v1"
         )
     return {name: [cell(name, x) for x in values.tolist()] for name, values in measures.items()}
@@ -122,11 +137,8 @@ def load(run: str | Path, replica: int = 0) -> Policy:
 
 
 def load_model(run: str | Path, replica: int = 0) -> Model:
-    """The dynamics that one replica of a GP learner has learned, on the CPU."""
-    agent = getattr(load(run, replica).controller, "agents", [None])[0]
-    if agent is None:
-        raise InputError(f"{run} holds no model. Only a GP learner that has trained has one.")
-    return Model(agent.observer, agent.planner.mdp.dynamics)
+    """The dynamics of an `identify` run, or of one replica of a GP learner, on the CPU."""
+    return Run.open(run, device="cpu").model(replica)
 
 
 def plot(*runs: str | Path, out: str | Path | None = None) -> list[dict[str, Any]]:

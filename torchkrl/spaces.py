@@ -143,6 +143,13 @@ class Actions(Space):
     choices: Sequence[Sequence[float]] | None = None
     dtype: str = "float64"
 
+    def idle(self, device: Device) -> Float[Tensor, "action"]:
+        """The action nearest to doing nothing."""
+        if self.choices is None:
+            return tensor([0.0] * self.size, device).clamp(*self.bounds(device))
+        choices = tensor(self.choices, device)
+        return choices[choices.norm(dim=1).argmin()]
+
     def options(self, levels: int, device: Device) -> Float[Tensor, "option action"]:
         """The choices, or else a grid with `levels` on each axis and the mildest action first."""
         if self.choices is not None:

@@ -12,14 +12,14 @@ from torchkrl.components import UNSTORED, Component, built_in, plain
 from torchkrl.envs import Environment
 from torchkrl.kernels import KernelSet
 from torchkrl.learners import Learner
-from torchkrl.objectives.settings import Reward
+from torchkrl.objectives.settings import ObjectiveSettings
 from torchkrl.training.settings import KEYS, Settings
 
 GROUPS: dict[str, type[Component]] = {
     "learner": Learner,
     "kernel": KernelSet,
     "env": Environment,
-    "objective": Reward,
+    "objective": ObjectiveSettings,
 }
 
 

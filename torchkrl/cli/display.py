@@ -65,6 +65,52 @@ def describe_model(summary: dict[str, Any]) -> list[str]:
     return lines
 
 
+def describe_memory(memory: dict[str, Any]) -> str:
+    def by_name(key: str, text: str) -> list[str]:
+        return [text.format(name, value) for name, value in memory[key].items() if value]
+
+    parts = [f"past rows: {memory['past_readings']}"] * bool(memory["past_readings"])
+    parts += by_name("dead_time", "dead time of {0}: {1}")
+    parts += by_name("hidden_lag", "hidden lag of {0}: {1}")
+    said = f"Memory, in steps: {'; '.join(parts)}." if parts else "Memory: none."
+    said += "".join(by_name("actuator_curve", " {0} acts through a curve."))
+    for name, ends in memory["saturation"].items():
+        said += f" {name} stops at {' and '.join(f'{end:g}' for end in ends if end is not None)}."
+    return said
+
+
+def describe_free_runs(summary: dict[str, Any]) -> list[str]:
+    if "free_run_rmse" not in summary:
+        return []
+    title = f"held-out free runs of up to {summary['free_run_steps']} steps"
+    keys = {"RMSE": "rmse", "linear model": "linear_rmse", "constant": "constant_rmse"}
+    rows = [
+        {title: name}
+        | {head: f"{summary[f'free_run_{key}'][name]:.3g}" for head, key in keys.items()}
+        for name in summary["free_run_rmse"]
+    ]
+    return [describe_memory(summary["memory"]), describe_table(rows).rstrip()]
+
+
+def describe_control(control: dict[str, Any]) -> list[str]:
+    def figure(spread: dict[str, float | None]) -> str:
+        value, low, high = ("never" if x is None else f"{x:.3g}" for x in spread.values())
+        return value if low == high else f"{value} ({low} to {high})"
+
+    lines = ["Predicted by the model, not measured. The ranges span models that fit the data too."]
+    for name, step in control["steps"].items():
+        title = f"{name} from {step['from']:.4g} to {step['to']:.4g}, then a load"
+        rows = [
+            {title: key.replace("_", " "), "gp_mpc": figure(ours), "PI": figure(step["pi"][key])}
+            for key, ours in step["gp_mpc"].items()
+        ]
+        lines.append(describe_table(rows).rstrip())
+    verdict = " The PI is as good, and simpler." * control["pi_is_as_good"]
+    lines.append(f"gp_mpc's error is {control['error_ratio']:.2f} of the PI's.{verdict}")
+    form = "PI: {action} on {output}, gain {gain:.4g}, integral time {integral_steps:.3g} steps."
+    return lines + [form.format(**loop) for loop in control["pi"]]
+
+
 def describe_run(run: "Run") -> str:
     summary = run.summary
     shown = {name: summary[name] for name in (*run.env.measures, "features", "transitions")}
@@ -73,6 +119,8 @@ def describe_run(run: "Run") -> str:
     )
     lines = [
         *describe_model(summary),
+        *describe_free_runs(summary),
+        *(describe_control(summary["predicted_control"]) if "predicted_control" in summary else ()),
         *(f"{key:<14}{summary[key][0]}" for key in ("horizon", "repeat") if summary.get(key)),
         describe_measures(shown),
         f"{trained} Run folder: {run.folder}",

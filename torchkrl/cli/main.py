@@ -25,6 +25,7 @@ Examples:
   torchkrl learner=gp_online env=gym env.id=Pendulum-v1 train.transitions=200
   torchkrl learner=gp_policy_iteration env=log env.path=run.csv \\
       'env.state=[angle,speed]' 'env.action=[torque]' 'env.angles=[angle]' env.reward=reward
+  torchkrl identify env.path=run.csv 'env.state=[level]' 'env.action=[pump]'
   torchkrl export outputs/RUN --format c --max-features 200 --out controller.c
   torchkrl -m learner=kernel_td learner.alpha=1,0.77,0.625 seed=0,1
   torchkrl resume outputs/RUN train.episodes=600"""

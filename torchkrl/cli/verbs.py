@@ -55,6 +55,14 @@ def run(arguments: list[str]) -> None:
 RUN = option("run", metavar="RUN", help="a run folder or a checkpoint file")
 
 
+@verb(option("overrides", nargs="+", metavar="KEY=VALUE", help="such as env.path=rig.csv"))
+def identify(overrides: list[str]) -> None:
+    """Fit a model to a log, given env.path, env.state and env.action."""
+    from torchkrl.cli.train import train_with_hydra
+
+    train_with_hydra(["learner=identify", *overrides])
+
+
 @verb(RUN, option("overrides", nargs="*", metavar="KEY=VALUE", help="such as train.episodes=600"))
 def resume(run: str, overrides: list[str]) -> None:
     """Continue a run in place, or extend it."""

@@ -1,7 +1,7 @@
 """What training needs from any environment."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -28,6 +28,16 @@ def stepper(act: Act) -> Act:
     return act.stepper() if hasattr(act, "stepper") else act
 
 
+class Tracking(NamedTuple):
+    """The settings of `Track`, with the outputs as indices and every default filled in."""
+
+    outputs: list[int]
+    setpoint: list[float] | None
+    weights: list[float]
+    max_move: list[float]
+    move_weight: float
+
+
 @dataclass(frozen=True)
 class Task:
     """All that a learner is told. A black box has no `model` (a `Simulator`) and no `reward`."""
@@ -38,10 +48,14 @@ class Task:
     reward: StateReward | None = None
     logged: bool = False
     reward_function: Callable[..., Any] | None = None
+    # The last observations may be measured inputs. Some inputs may act within their own row.
+    disturbances: int = 0
+    feedthrough: Sequence[str] = ()
     # From the objective, whose docstring describes them.
     limits: Space | None = None
     bridge_steps: int = 0
     safe_action: list[float] | None = None
+    tracking: Tracking | None = None
 
 
 class HeldOut(NamedTuple):
@@ -95,6 +109,9 @@ class Environment(Component, ABC):
     def task_from(self, observations: Space, actions: Actions) -> Task:
         """The task of a stored run, without touching the outside world."""
         return Task(observations, actions)
+
+    def check_reward(self) -> None:
+        """Raise `InputError` if there is no reward to learn from."""
 
     def held_out(self, device: torch.device) -> HeldOut | None:
         return None

@@ -1,5 +1,6 @@
 """Rewards of the next state whose expectation under a Gaussian has a closed form."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -64,6 +65,22 @@ class CosineReward(StateReward):
 
     def __call__(self, states: States) -> Numbers:
         return states[..., self.angle].cos()
+
+
+def widened(reward: StateReward, more: int) -> StateReward:
+    """For states with so many more coordinates, which do not count."""
+    if not (more and isinstance(reward, GaussianReward | QuadraticReward)):
+        return reward
+    goal, width = [*reward.goal, *[0.0] * more], [*reward.width, *[math.inf] * more]
+    return type(reward)(goal, width, reward.angles)
+
+
+def goal_of(reward: object, size: int) -> list[float] | None:
+    """In the first coordinates, with NaN for those that do not count."""
+    if not isinstance(reward, GaussianReward | QuadraticReward):
+        return None
+    pairs = zip(reward.goal, reward.width, strict=True)
+    return [goal if math.isfinite(width) else math.nan for goal, width in pairs][:size]
 
 
 def call_reward(function: Callable[..., Any], states: States, *others: Tensor) -> Numbers:

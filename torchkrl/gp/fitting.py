@@ -1,6 +1,7 @@
 """Hyperparameters by the marginal likelihood of GPyTorch's exact GPs."""
 
 import math
+from functools import lru_cache
 
 import gpytorch
 import torch
@@ -23,6 +24,8 @@ PRIOR_MEDIAN, PRIOR_LOG_SD = (3.0, 0.1, 0.03, 1e-3), (1.5, 4.0, 4.0, 6.0)
 STARTS = ((1.5, 1.0, 0.03, 1e-3), (4.0, 0.01, 0.3, 0.03))
 # Enough to converge from a fixed start, and from the last fit.
 ROUNDS, WARM_ROUNDS = 40, 12
+# A fit ends when a step promises less log likelihood than this.
+TOLERANCE = 0.005
 
 
 class ExactModel(gpytorch.models.ExactGP):
@@ -99,13 +102,20 @@ class Evidence(nn.Module):
 
     def forward(self, log_sensor: Tensor | None = None) -> Float[Tensor, "batch"]:
         model = self.model
-        marginal = model.likelihood(model(*model.train_inputs))
+        prior = model.likelihood(model(*model.train_inputs))
+        covariance, targets = prior.covariance_matrix, model.train_targets
         if log_sensor is not None and self.correlation is not None:
-            covariance = marginal.covariance_matrix + log_sensor.exp()[..., None] * self.correlation
-            marginal = type(marginal)(marginal.mean, to_linear_operator(covariance))
+            covariance = covariance + log_sensor.exp()[..., None] * self.correlation
         # Above 800 points GPyTorch would silently turn to approximate solves.
-        with gpytorch.settings.fast_computations(False, False, False):
-            return marginal.log_prob(model.train_targets)
+        with torch.no_grad(), gpytorch.settings.fast_computations(False, False, False):
+            operator = to_linear_operator(covariance.detach())
+            value = type(prior)(prior.mean, operator).log_prob(targets)
+            inverse = torch.cholesky_inverse(operator.cholesky().to_dense())
+            weights = inverse @ targets[..., None]
+            slope = torch.baddbmm(inverse, weights, weights.mT, beta=-0.5, alpha=0.5)
+        # The gradient is known in closed form, at a third of the cost of autograd through a factor.
+        change = (slope.mT.flatten(1)[:, None] @ covariance.flatten(1)[..., None])[:, 0, 0]
+        return value + (change - change.detach())
 
     def at(self, logs: tuple[Tensor, ...]) -> Float[Tensor, "batch"]:
         raw = {
@@ -123,7 +133,7 @@ def fit_hyperparameters(
     least_noise: float,
     warm: Hyperparameters | None,
     restart: bool,
-    correlation: Float[Tensor, "point point"] | None = None,
+    correlation: Float[Tensor, "*output point point"] | None = None,
 ) -> Hyperparameters:
     """The best of the fits from `warm` and, with `restart`, from fixed starts.
 
@@ -141,17 +151,22 @@ def fit_hyperparameters(
     if warm is not None:
         noises = [warm.noise] if correlation is None else [warm.noise / 10, warm.noise]
         starts.append(torch.column_stack([warm.lengths, warm.signal, warm.trend, *noises]))
-    evidence = Evidence(inputs, targets.T.repeat(len(starts), 1), degree, correlation)
     centre, deviation = per_parameter(PRIOR_MEDIAN).log(), per_parameter(PRIOR_LOG_SD)
 
-    def loss(logs: Tensor) -> Tensor:
+    @lru_cache(1)
+    def evidence_of(*problems: int) -> Evidence:
+        own = [problem % outputs for problem in problems]
+        errors = None if correlation is None else correlation.expand(outputs, -1, -1)[own]
+        return Evidence(inputs, targets.T[own], degree, errors)
+
+    def loss(logs: Tensor, problems: Tensor) -> Tensor:
+        evidence = evidence_of(*problems.tolist())
         return ((logs - centre) / deviation).square().sum(1) / 2 - evidence.at(logs.split(sizes, 1))
 
     low = least_length, LEAST_SIGNAL, LEAST_TREND, least_noise
     bounds = per_parameter(low).log(), per_parameter(HIGH).log()
-    logs, losses = minimise(
-        loss, torch.cat(starts).log(), *bounds, ROUNDS if restart else WARM_ROUNDS
-    )
+    rounds = ROUNDS if restart else WARM_ROUNDS
+    logs, losses = minimise(loss, torch.cat(starts).log(), *bounds, rounds, TOLERANCE)
     best = losses.nan_to_num(math.inf).view(-1, outputs).argmin(0)
     chosen = logs.view(len(starts), outputs, -1).take_along_dim(best[None, :, None], 0)[0]
     lengths, signal, trend, noise, *extra = (part.clone() for part in chosen.exp().split(sizes, 1))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 Points = Float[Tensor, "problem parameter"]
@@ -14,7 +14,7 @@ LARGEST_MOVE = 2.0
 
 
 def minimise(
-    objective: Callable[[Points], Losses],
+    objective: Callable[[Points, Int[Tensor, "problem"]], Losses],
     start: Points,
     low: Tensor,
     high: Tensor,
@@ -24,28 +24,30 @@ def minimise(
     """The best points found within the bounds, and their losses.
 
     Each problem has its own curvature and step length. One optimiser on their sum would take
-    several times as many rounds.
+    several times as many rounds. The objective is given those that go on, and their indices.
     """
 
-    def evaluate(points: Points) -> tuple[Losses, Points]:
+    def evaluate(points: Points, rows: Tensor) -> tuple[Losses, Points]:
         with torch.enable_grad():
             points = points.detach().requires_grad_()
-            losses = objective(points)
+            losses = objective(points, rows)
             return losses.detach(), torch.autograd.grad(losses.sum(), points)[0]
 
     points = start.clamp(low, high)
-    losses, slope = evaluate(points)
+    losses, slope = evaluate(points, torch.arange(len(points), device=points.device))
     identity = torch.eye(points.shape[1], dtype=points.dtype, device=points.device)
     inverse = identity.repeat(len(points), 1, 1) / 2
     length = torch.ones_like(losses)
     for _ in range(rounds):
         free = ~((points <= low) & (slope > 0) | (points >= high) & (slope < 0))
         move = -(inverse @ (slope * free)[..., None])[..., 0] * free
-        if (-(move * slope).sum(1) * length < tolerance).all():
+        going = -(move * slope).sum(1) * length >= tolerance
+        if not going.any():
             break
         move *= (length * (LARGEST_MOVE / move.abs().amax(1)).clamp(max=1))[:, None]
-        tried = (points + move).clamp(low, high)
-        tried_losses, tried_slope = evaluate(tried)
+        tried = (points + move * going[:, None]).clamp(low, high)
+        tried_losses, tried_slope, rows = losses.clone(), slope.clone(), going.nonzero()[:, 0]
+        tried_losses[rows], tried_slope[rows] = evaluate(tried[rows], rows)
 
         step, change = tried - points, (tried_slope - slope) * free
         curvature = (step * change).sum(1)[:, None, None]

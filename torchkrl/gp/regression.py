@@ -116,6 +116,11 @@ class GaussianProcess:
         sensor = 0.0 if self.prior.sensor is None else self.prior.sensor
         return (self.prior.noise - sensor) * self.target_scale.square()
 
+    @property
+    def sensor_noise(self) -> Float[Tensor, "output"]:
+        """The variance of one reading's error, where the targets are changes between two."""
+        return (self.noise - self.process_noise) / 2
+
     def features(
         self, standardised: Inputs
     ) -> tuple[Float[Tensor, "output train point"], Callable[[Tensor], Tensor]]:
@@ -171,6 +176,29 @@ class GaussianProcess:
     def mean(self, inputs: Inputs) -> Outputs:
         means = [self.covariance(part) @ self.factors[1] for part in self._chunks(inputs)]
         return torch.cat(means, 1)[..., 0].T * self.target_scale + self.target_mean
+
+    def mean_with(self, inputs: Inputs, weights: Tensor | None) -> Outputs:
+        """The mean with other weights, [point, output, train]."""
+        if weights is None:
+            return self.mean(inputs)
+        covariance = self.covariance((inputs - self.input_mean) / self.input_scale)
+        return (covariance.transpose(0, 1) * weights).sum(2) * self.target_scale + self.target_mean
+
+    def mean_and_slopes(
+        self, inputs: Inputs, weights: Tensor | None = None
+    ) -> tuple[Outputs, Float[Tensor, "point output input"]]:
+        """`mean_with`, and its derivatives by the inputs. The trend must be linear."""
+        exponent, trend = self.kernel_terms
+        own = self.factors[1].mT if weights is None else weights.transpose(0, 1)
+        standardised = (inputs - self.input_mean) / self.input_scale
+        terms = trend_terms(standardised, 2)
+        local, linear = (terms @ exponent).clamp_(min=-100.0).exp_() * own, own @ trend.mT
+        total = local.sum(2, keepdim=True)
+        slopes = (local @ self.inputs - total * standardised) / self.prior.lengths.square()[:, None]
+        mean = total[..., 0] + (linear * terms[:, : trend.shape[1]]).sum(2)
+        scale = self.target_scale[:, None] / self.input_scale
+        slopes = (slopes + linear[..., 1:]).transpose(0, 1) * scale
+        return mean.T * self.target_scale + self.target_mean, slopes
 
     def predict(self, inputs: Inputs) -> tuple[Outputs, Outputs]:
         """The mean, and the variance of the function without the noise."""

@@ -20,8 +20,9 @@ from torchkrl.spaces import varying
 FIT_ROWS = 250
 # With fewer rows than this, a warm start alone can stay in a poor optimum.
 RESTART_ROWS = 60
-# In input scales. Shorter lengths let a fit call everything noise. A log also tries a smooth fit.
-ROUGH, SMOOTH = 0.4, 4.0
+# In input scales. Shorter lengths let a fit call everything noise. A log also tries a smooth fit,
+# and so does a fit that is to be `validated`, whose varied data can bear a little more.
+ROUGH, SMOOTH, FAIRLY_SMOOTH = 0.4, 4.0, 2.5
 # A share of the targets' variance, which keeps the kernel matrix invertible.
 LEAST_NOISE = 1e-6
 
@@ -39,6 +40,7 @@ def fit_gp(
     continues: Continues | None = None,
     restart: bool = False,
     all_rows: bool = False,
+    validated: bool = False,
 ) -> GaussianProcess:
     """Standardise, keep at most `most_rows`, and fit from `previous` or from scratch.
 
@@ -71,8 +73,9 @@ def fit_gp(
         )
 
     gp = rough = fitted(ROUGH)
-    if logged:
-        gp = best_on_stretches(rough, fitted(SMOOTH), inputs, targets, least_noise)
+    smooth, validated = SMOOTH if logged else FAIRLY_SMOOTH, validated or logged
+    if validated:
+        gp = best_on_stretches(rough, fitted(smooth), inputs, targets, least_noise)
     elif all_rows and len(kept) < len(inputs) and varies.any():
         gp = gp.given(inputs, targets)
     if continues is None:
@@ -83,7 +86,7 @@ def fit_gp(
     rows = stretches(len(inputs), FIT_ROWS, inputs.device)
     correlation = error_correlation(continues[rows] & (rows.roll(-1) == rows + 1))
     # Where left-out stretches chose the smooth fit, the likelihood must not overrule them.
-    least = SMOOTH if logged and gp.prior.lengths[noisy].min() > 0.99 * SMOOTH else ROUGH
+    least = smooth if validated and gp.prior.lengths[noisy].min() > 0.99 * smooth else ROUGH
     prior = fit_hyperparameters(
         inputs[rows], targets[rows], degree, least, least_noise, rough.prior, True, correlation
     )

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 
+from torchkrl import numba_cache
 from torchkrl.lasso.numba_descent import descend
 from torchkrl.lasso.numba_gram import LEAST_RANK
 from torchkrl.lasso.numba_linalg import compiled
@@ -37,10 +38,7 @@ def _entry_point() -> Any:
                 cached = not cached  # For a literal False, `descend` would be compiled twice.
         return sources
 
-    try:
-        return compiled(descend_slice, cache=True)
-    except RuntimeError:  # There is no folder that can be written to.
-        return compiled(descend_slice)
+    return numba_cache.cached(compiled, descend_slice)
 
 
 descend_slice = _entry_point()

@@ -5,6 +5,7 @@ from torchkrl.learners.gp_mpc import GPMPC
 from torchkrl.learners.gp_online import GPOnline
 from torchkrl.learners.gp_policy_iteration import GPPolicyIteration
 from torchkrl.learners.grid_td import GridTD
+from torchkrl.learners.identification import Identification
 from torchkrl.learners.kernel_q import KernelQ
 from torchkrl.learners.kernel_td import KernelTD
 from torchkrl.learners.residual_td import ResidualTD
@@ -15,6 +16,7 @@ __all__ = [
     "GPOnline",
     "GPPolicyIteration",
     "GridTD",
+    "Identification",
     "KernelQ",
     "KernelTD",
     "Learner",

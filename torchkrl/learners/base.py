@@ -4,7 +4,7 @@ import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 from jaxtyping import Float, Int
@@ -12,9 +12,10 @@ from torch import Tensor
 
 from torchkrl.buffers import Growing
 from torchkrl.components import Component
-from torchkrl.envs import Task, Transitions
+from torchkrl.envs import Environment, Task, Transitions
 from torchkrl.envs.base import Flags, HeldOut
 from torchkrl.errors import InputError
+from torchkrl.objectives.settings import ObjectiveSettings, Track
 from torchkrl.policies import Controller, Policy
 from torchkrl.spaces import Space
 from torchkrl.streams import Streams
@@ -33,6 +34,8 @@ class Chart(NamedTuple):
     typical: Float[Tensor, "point dim"] | None = None
     move: Callable[[Tensor, Tensor], Tensor] | None = None
     most_pixels: int = sys.maxsize  # On each side of a map.
+    data: Float[Tensor, "row dim"] | None = None
+    goal: list[float] | None = None  # NaN where any value will do.
 
 
 @dataclass(eq=False, repr=False)
@@ -47,6 +50,9 @@ class Learner(Component, Growing, ABC):
             samples of a simulator, and can use a log.
         reads_logs: whether it can use a log, though it otherwise learns by acting.
         keeps_limits: whether it honours `objective.limits`.
+        needs_reward: whether a log must give it one.
+        takes_feedthrough: whether it can model inputs that act within their own row.
+        most_log_rows: if set, a longer log is cut to stretches, and not thinned to single steps.
     """
 
     default_budget: ClassVar[dict[str, int]] = {"episodes": 300}
@@ -55,6 +61,9 @@ class Learner(Component, Growing, ABC):
     offline: ClassVar[bool] = False
     reads_logs: ClassVar[bool] = False
     keeps_limits: ClassVar[bool] = False
+    needs_reward: ClassVar[bool] = True
+    takes_feedthrough: ClassVar[bool] = False
+    most_log_rows: ClassVar[int | None] = None
 
     def __post_init__(self) -> None:
         Growing.__init__(self)
@@ -62,6 +71,18 @@ class Learner(Component, Growing, ABC):
 
     def check(self) -> None:
         """Raise `InputError` for a setting that is out of range."""
+
+    def for_objective(self, objective: ObjectiveSettings) -> "Learner":
+        """A copy to train, so that the caller can train this one again."""
+        if isinstance(objective, Track):
+            raise InputError(f"{self.name} cannot follow a setpoint. Use learner=gp_mpc.")
+        if objective.limits and not self.keeps_limits:
+            raise InputError(f"{self.name} cannot keep objective.limits. Use learner=gp_mpc.")
+        return replace(self)
+
+    def accepted(self, env: Environment) -> Environment:
+        """The environment in the form in which the learner takes it."""
+        return env
 
     def start(self, task: Task, streams: Streams) -> None:
         self.task, self.streams = task, streams
@@ -87,6 +108,12 @@ class Learner(Component, Growing, ABC):
     ) -> Float[Tensor, "replica action"]:
         """The actions to take while learning. `clock` counts the calls, to draw from `streams`."""
         return self.controller()(observations[:, None])[:, 0]
+
+    def applied(self, actions: Float[Tensor, "replica action"]) -> None:
+        """What the actuators did in place of the last actions."""
+
+    def make_room(self, rows: int) -> None:
+        """Drop the oldest transitions if so many more would pass the limit."""
 
     @abstractmethod
     def update(self, transitions: Transitions) -> None:
@@ -120,7 +147,10 @@ class Learner(Component, Growing, ABC):
         """Where to draw value and policy maps, if anywhere."""
         return None
 
-    def policy(self, replica: int = 0) -> Policy:
+    def check_replica(self, replica: int) -> None:
         if not (isinstance(replica, int) and 0 <= replica < self.replicas):
             raise InputError(f"replica must be from 0 to {self.replicas - 1}, not {replica!r}.")
+
+    def policy(self, replica: int = 0) -> Policy:
+        self.check_replica(replica)
         return Policy(self.controller(replica), self.task, self.device)

@@ -1,7 +1,6 @@
-"""What the GP learners share: keep every transition, fit a model and an objective, and report."""
+"""What the GP learners of a reward share: fit a model and an objective, plan, and report."""
 
-import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,76 +10,59 @@ from torch import Tensor
 
 from torchkrl.envs import Transitions
 from torchkrl.envs.base import HeldOut
-from torchkrl.envs.rewards import call_reward
-from torchkrl.errors import InputError, check_choice, check_count, check_number
-from torchkrl.learners.base import Chart, Learner
+from torchkrl.envs.rewards import call_reward, goal_of, widened
+from torchkrl.errors import check_choice, check_number
+from torchkrl.learners.base import Chart
 from torchkrl.learners.gp_report import report, summarise
+from torchkrl.learners.model_learner import ModelLearner
 from torchkrl.models.encoding import Encoding
 from torchkrl.models.gp_dynamics import GPDynamics, fit_dynamics, unless_rare
+from torchkrl.models.memory.narx import Narx
 from torchkrl.models.observer import Observer
-from torchkrl.models.outliers import without_outliers
 from torchkrl.models.validation import ModelErrors
 from torchkrl.objectives.learned_reward import LearnedReward, fit_reward
 from torchkrl.objectives.objective import Objective
 from torchkrl.objectives.termination import HalfSpaces, fit_terminal_sets
-from torchkrl.planners.base import MDP
 from torchkrl.planners.value.region import planning_box
-from torchkrl.policies.model_based import Agent, ModelBased
+from torchkrl.policies.agent import Agent
+from torchkrl.policies.model_based import ModelBased
 from torchkrl.records import pack, unpack
+from torchkrl.spaces import Space
 from torchkrl.streams import Streams
 
-# Memory: a dense matrix of this size squared is kept a few times over.
-MOST_MODEL_POINTS = 3000
-MOST_OBSERVED = 20
 # For tasks that do not discount their own return.
 LONG_HORIZON = 0.99
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class GPLearner(Learner):
+class GPLearner(ModelLearner):
     """A learner that plans in GP dynamics. docs/configuration.md describes the settings."""
 
-    most_transitions = 10_000
-    most_continuous_actions = 4
     validates_fits = False  # On stretches that are left out, as for any log.
 
     gamma: float | None = None
     reward: str = "auto"
-    model_points: int = 500
 
     def check(self) -> None:
         if self.gamma is not None:
             check_number("learner.gamma", self.gamma, "[0, 1)")
         check_choice("learner.reward", self.reward, ["auto", "learned"])
-        check_count("learner.model_points", self.model_points, 10, MOST_MODEL_POINTS)
+        super().check()
 
     def build(self) -> None:
-        seen, actions, model = self.task.observations, self.task.actions, self.task.model
-        continuous = actions.size if actions.choices is None else 0
-        if seen.size > MOST_OBSERVED or continuous > self.most_continuous_actions:
-            raise InputError(
-                f"{self.name} handles up to {MOST_OBSERVED} observed and "
-                f"{self.most_continuous_actions} continuous action coordinates, and this task has "
-                f"{seen.size} and {continuous}. Use fewer."
-            )
+        super().build()
+        model = self.task.model
         own = model.discount if model is not None and model.discount < 1 else LONG_HORIZON
         self.discount = float(own if self.gamma is None else self.gamma)
-        self.data = Transitions.empty(self.replicas, seen.size, actions.size, self.device)
         self.agents: list[Agent | None] = [None] * self.replicas
         self.errors: ModelErrors | None = None  # Of replica 0, once the run has finished.
 
-    def warm_up(self) -> None:
-        importlib.import_module("torchkrl.gp.fitting")
-
-    def remember(self, transitions: Transitions) -> Iterator[tuple[int, Observer, Transitions]]:
-        """Each replica that has new rows, with its observer and all its data as states."""
-        data = self.data = Transitions.join([self.data, transitions])
-        # After a resume on hardware, the new rows do not follow on from the old.
-        data.truncated[:, :-1] |= (data.next_states[:, :-1] != data.states[:, 1:]).any(-1)
-        for replica in transitions.valid.any(1).nonzero()[:, 0].tolist():
-            rows = without_outliers(data.replica(replica))
-            observer = Observer.of(self.task, rows)
-            yield replica, observer, observer.transitions(rows)
+    def learned(self, replica: int) -> tuple[Observer, Narx] | None:
+        if (agent := self.agents[replica]) is None:
+            return None
+        dynamics = agent.planner.mdp.dynamics
+        assert isinstance(dynamics, GPDynamics | Narx)
+        return agent.observer, dynamics if isinstance(dynamics, Narx) else Narx.of(dynamics)
 
     def previous(self, replica: int, observer: Observer) -> Any:
         """The replica's last planner, if its states mean the same."""
@@ -97,33 +79,36 @@ class GPLearner(Learner):
         if self.task.model is not None and self.task.model.fenced:  # Its law holds past its box.
             data = data._replace(terminated=torch.zeros_like(data.terminated))
         encoding = Encoding(observer.space, self.task.actions)
-        validated = self.task.logged or self.validates_fits
-        return fit_dynamics(encoding, data, self.model_points, validated, previous, restart=restart)
+        options = {"restart": restart, "validated": self.validates_fits}
+        return fit_dynamics(
+            encoding, data, self.model_points, self.task.logged, previous, **options
+        )
 
     def fit_reward(
         self, encoding: Encoding, data: Transitions, previous: object, restart: bool
     ) -> LearnedReward:
         return fit_reward(encoding, *data[:3], self.model_points, previous, restart=restart)
 
-    def fit_terminal_sets(self, observer: Observer, data: Transitions) -> list[Any]:
+    def fit_terminal_sets(self, space: Space, data: Transitions) -> list[Any]:
         if self.task.model is not None and self.task.model.fenced:
-            return HalfSpaces.around(observer.space, data.states)
-        return fit_terminal_sets(data.next_states, data.terminated, data.rewards, observer.space)
+            return HalfSpaces.around(space, data.states)
+        return fit_terminal_sets(data.next_states, data.terminated, data.rewards, space)
 
     def fit_objective(
         self,
         observer: Observer,
-        dynamics: GPDynamics,
+        dynamics: GPDynamics | Narx,
         data: Transitions,
         streams: Streams,
         previous: Objective | None = None,
         restart: bool = False,
     ) -> Objective:
         """Learn whichever of the reward and the terminal sets the task does not state."""
-        task, space, encoding = self.task, observer.space, dynamics.encoding
-        sets = self.fit_terminal_sets(observer, data)
+        task, encoding = self.task, Encoding(*dynamics.spaces())
+        space, sets = encoding.space, self.fit_terminal_sets(encoding.space, data)
         if task.reward is not None and self.reward == "auto":
-            return Objective(space, observer.goal_in_states(task.reward), sets)
+            goal = observer.goal_in_states(task.reward)
+            return Objective(space, widened(goal, space.size - observer.space.size), sets)
         rows, old = data.rows(unless_rare(~data.terminated)), previous and previous.reward
         objective = Objective(space, self.fit_reward(encoding, rows, old, restart), sets)
         if task.reward_function is None:
@@ -132,28 +117,20 @@ class GPLearner(Learner):
         return replace(objective, reward=self._copy_reward(observer, dynamics, box, streams))
 
     def _copy_reward(
-        self, observer: Observer, dynamics: GPDynamics, box: Any, streams: Streams
+        self, observer: Observer, dynamics: GPDynamics | Narx, box: Space, streams: Streams
     ) -> LearnedReward:
         """Learn a Python function all over the planning box, so that the policy can be stored."""
-        rows, actions = self.model_points, self.task.actions
+        rows, (space, actions) = self.model_points, dynamics.spaces()
         states = box.spread(streams.uniform("reward state", 0, rows, box.size)[0])
         chosen = actions.spread(streams.uniform("reward action", 0, rows, actions.size)[0])
-        after = observer.observe(observer.space.clamped(dynamics.move(states, chosen)))
-        assert self.task.reward_function is not None
-        rewards = call_reward(self.task.reward_function, observer.observe(states), chosen, after)
-        return fit_reward(dynamics.encoding, states, chosen, rewards, rows)
-
-    def refit(
-        self, replica: int, observer: Observer, data: Transitions, restart: bool = False
-    ) -> MDP:
-        """The model and the objective, starting from the replica's last."""
-        old = (planner := self.previous(replica, observer)) and planner.mdp
-        dynamics = self.fit_dynamics(observer, data, old and old.dynamics, restart)
-        streams = self.streams[replica]
-        objective = self.fit_objective(
-            observer, dynamics, data, streams, old and old.objective, restart
+        before, after = (
+            observer.observe(dynamics.lags.seen(each) if isinstance(dynamics, Narx) else each)
+            for each in (states, space.clamped(dynamics.move(states, chosen)))
         )
-        return MDP(dynamics, objective, self.discount)
+        assert self.task.reward_function is not None
+        taken = dynamics.lags.causes(chosen) if isinstance(dynamics, Narx) else chosen
+        rewards = call_reward(self.task.reward_function, before, taken, after)
+        return fit_reward(Encoding(space, actions), states, chosen, rewards, rows)
 
     def controller(self, replica: int | None = None) -> ModelBased:
         agents = self.agents if replica is None else [self.agents[replica]]
@@ -166,31 +143,37 @@ class GPLearner(Learner):
     def chart(self, replica: int) -> Chart | None:
         if (agent := self.agents[replica]) is None:
             return None
-        observer, (box, points) = agent.observer, agent.planner.region()
+        (box, points), seen = agent.planner.region(), self.data.replica(replica).states
+        observer, dynamics = agent.observer, agent.planner.mdp.dynamics
+        if isinstance(dynamics, Narx):
+            low, high = (dynamics.lags.seen(end).tolist() for end in box.bounds(self.device))
+            box, points = replace(observer.space, low=low, high=high), dynamics.lags.seen(points)
 
         def move(observations: Tensor, actions: Tensor) -> Tensor:
-            moved = agent.planner.mdp.dynamics.move(observer.states(observations), actions)
-            return observer.observe(box.clamped(moved))
+            moved = dynamics.move(agent.states(observations), actions)
+            return agent.readings(agent.planner.region()[0].clamped(moved))
 
-        return Chart(box, points, observer.observe, points, move)
+        goal = goal_of(agent.planner.mdp.objective.reward, box.size)
+        return Chart(
+            box, points, observer.observe, points, move, data=observer.states(seen), goal=goal
+        )
 
     def findings(self, held_out: Callable[[], HeldOut | None]) -> dict[str, Any]:
-        held, logged = held_out(), self.task.logged
+        held = held_out()
         reports = {
-            replica: report(agent, self.data.replica(replica), held, self.fit_dynamics, logged)
+            replica: report(agent, self.task, self.data.replica(replica), held, self.fit_dynamics)
             for replica, agent in enumerate(self.agents)
             if agent
         }
         self.errors = reports[0].errors if 0 in reports else None
+        for replica, found in reports.items():
+            self.free_runs[replica] = found.free_runs
         return summarise(reports, self.replicas)
-
-    def warnings(self, findings: dict[str, Any]) -> list[str]:
-        return findings.get("warnings", [])
 
     def get_extra_state(self) -> dict[str, Any]:
         stored = {"agents": pack(self.agents), "errors": pack(self.errors)}
-        return {"data": self.data._asdict(), **stored}
+        return super().get_extra_state() | stored
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.data, self.agents = Transitions(**state["data"]), unpack(state["agents"])
-        self.errors = unpack(state["errors"])
+        super().set_extra_state(state)
+        self.agents, self.errors = unpack(state["agents"]), unpack(state["errors"])

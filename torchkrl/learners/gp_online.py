@@ -9,8 +9,10 @@ from torch import Tensor
 from torchkrl.envs import Transitions
 from torchkrl.errors import check_count, check_number
 from torchkrl.learners.gp_value import GPValueLearner
+from torchkrl.planners.base import MDP
 from torchkrl.planners.value.exploration import exploring
-from torchkrl.policies.model_based import Agent, ModelBased
+from torchkrl.policies.agent import Agent
+from torchkrl.policies.model_based import ModelBased
 from torchkrl.records import pack, unpack
 
 
@@ -53,8 +55,14 @@ class GPOnline(GPValueLearner):
     def update(self, transitions: Transitions) -> None:
         planning = self.planning
         for replica, observer, data in self.remember(transitions):
-            mdp, previous = self.refit(replica, observer, data), self.previous(replica, observer)
-            support = planning.support(mdp, data, self.streams[replica])
+            old = (previous := self.previous(replica, observer)) and previous.mdp
+            dynamics, streams = (
+                self.fit_dynamics(observer, data, old and old.dynamics),
+                self.streams[replica],
+            )
+            objective = self.fit_objective(observer, dynamics, data, streams, old and old.objective)
+            mdp = MDP(dynamics, objective, self.discount)
+            support = planning.support(mdp, data, streams)
             bellman = planning.bellman(mdp, support, data)
             solution = planning.solve(bellman, data, previous and previous.value(support.points))
             greedy = planning.greedy(mdp, bellman, solution, data)

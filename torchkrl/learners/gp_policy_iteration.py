@@ -11,7 +11,7 @@ from torchkrl.envs import Transitions
 from torchkrl.errors import check_number
 from torchkrl.learners.gp_value import GPValueLearner
 from torchkrl.planners.base import MDP
-from torchkrl.policies.model_based import Agent
+from torchkrl.policies.agent import Agent
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -1,19 +1,24 @@
 """The model report, as entries of a summary, and the warnings that follow from it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 import torchkrl.learners.gp_prospects as prospects
-from torchkrl.envs import Transitions
+from torchkrl.envs import Task, Transitions
 from torchkrl.envs.base import HeldOut
 from torchkrl.models.diagnosis import likely_causes
 from torchkrl.models.gp_dynamics import GPDynamics
+from torchkrl.models.memory.assessment import FreeRunErrors, shortcomings
+from torchkrl.models.memory.history import History
+from torchkrl.models.memory.lags import Lags
+from torchkrl.models.memory.narx import Narx
 from torchkrl.models.observer import Observer
 from torchkrl.models.outliers import outlier_rows, without_outliers
 from torchkrl.models.validation import ModelErrors, model_errors, split_blocks
-from torchkrl.policies.model_based import Agent
+from torchkrl.policies.agent import Agent
 
 # A model must get below this share of the no-change error to count as better.
 BETTER = 0.95
@@ -29,42 +34,58 @@ class Report(NamedTuple):
     errors: ModelErrors | None
     predictions: dict[str, float]
     warnings: list[str]
+    free_runs: FreeRunErrors | None = None
+    lags: Lags | None = None
+
+
+def dropped_rows(data: Transitions) -> list[str]:
+    if not (outliers := outlier_rows(data)).any():
+        return []
+    return [
+        f"{outliers.sum()} transitions are left out, because a reading in them is far from "
+        f"all others. The first is number {outliers.nonzero()[0, 0] + 1}. Check the sensors: "
+        "a policy acts on such a reading as if it were true."
+    ]
 
 
 def report(
     agent: Agent,
+    task: Task,
     data: Transitions,
     held: HeldOut | None,
     fit: Callable[[Observer, Transitions], GPDynamics],
-    logged: bool,
 ) -> Report:
     """Test the model on `held` or else on blocks of `data`, and the plan in the model."""
-    observer, planner, said, errors = agent.observer, agent.planner, [], None
-    mdp, dynamics = planner.mdp, planner.mdp.dynamics
-    assert isinstance(dynamics, GPDynamics)
-    if (outliers := outlier_rows(data)).any():
-        said.append(
-            f"{outliers.sum()} transitions are left out, because a reading in them is far from "
-            f"all others. The first is number {outliers.nonzero()[0, 0] + 1}. Check the sensors: "
-            "the policy acts on such a reading as if it were true."
-        )
-    data = record = observer.transitions(data.rows(~outliers))
+    observer, planner, said = agent.observer, agent.planner, dropped_rows(data)
+    mdp, dynamics, errors, free_runs = planner.mdp, planner.mdp.dynamics, None, None
+    assert isinstance(dynamics, GPDynamics | Narx)
 
     def as_states(part: Transitions) -> Transitions:
         return observer.transitions(without_outliers(part))
 
+    data = record = as_states(data)
     held = held and HeldOut(as_states(held.test), held.rest and as_states(held.rest))
-    if held := held or split_blocks(data):
-        rows, rest = held
-        # From scratch, or the held-out rows would reach it through its hyperparameters.
-        errors = model_errors(fit(observer, rest) if rest else dynamics, rows)
-        # A long log is thinned to single steps, which show no pattern in time.
-        record = max(data, rows, key=lambda part: int(part.continues.sum()))
-    said += likely_causes(dynamics, record)
-    said += _inaccuracies(errors, observer.space.names) if errors else []
+    apart = held.test if task.logged and held and held.rest is None else None
+    if isinstance(dynamics, Narx):
+        model, history = dynamics, History(task, observer.space, data)
+        data = history.in_states(model)
+    else:
+        if held := held or split_blocks(data):
+            test, rest = held
+            # From scratch, or the held-out rows would reach it through its hyperparameters.
+            errors = model_errors(fit(observer, rest) if rest else dynamics, test)
+            # A long log is thinned to single steps, which show no pattern in time.
+            record = max(data, test, key=lambda part: int(part.continues.sum()))
+        said += likely_causes(dynamics, record, agent.filter is not None)
+        said += _inaccuracies(errors, observer.space.names) if errors else []
+        model = Narx.of(dynamics)
+        history = History(replace(task, disturbances=0), observer.space, record)
+    if history.can_test():
+        free_runs = history.errors(history.tested(model, search=task.logged), apart)
+        said += shortcomings(free_runs, model.lags.remembers, simulates=False)
 
     path = prospects.imagine(planner, data.states, prospects.STEPS)
-    predictions = prospects.predictions(planner, path, data.states) if logged else {}
+    predictions = prospects.predictions(planner, path, data.states) if task.logged else {}
     if (share := predictions.get("share_outside_data", 0)) > prospects.LEAVES:
         said.append(
             f"The policy leaves the data: {share:.0%} of its imagined steps are far from any "
@@ -74,7 +95,8 @@ def report(
         path = prospects.imagine(planner, data.states, prospects.LONGER * prospects.STEPS)
     plan = prospects.off_goal(mdp, path, data) + planner.warnings()
     said += prospects.unreachable(mdp, data) or plan
-    return Report(observer.space.names, len(dynamics.gp.inputs), errors, predictions, said)
+    rows = len(dynamics.gp.inputs)
+    return Report(observer.space.names, rows, errors, predictions, said, free_runs, model.lags)
 
 
 def summarise(by_replica: dict[int, Report], replicas: int) -> dict[str, Any]:
@@ -88,6 +110,9 @@ def summarise(by_replica: dict[int, Report], replicas: int) -> dict[str, Any]:
         for replica, r in by_replica.items()
         for warning in r.warnings
     ]
+    if reports and reports[0].lags:
+        found["memory"] = reports[0].lags.described()
+    found |= reports[0].free_runs.summary() if reports and reports[0].free_runs else {}
     if not each:
         return found
     columns = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchkrl.envs.base import HeldOut
-from torchkrl.errors import check_choice, check_count
+from torchkrl.errors import InputError, check_choice, check_count
 from torchkrl.learners.gp import GPLearner
 from torchkrl.planners.search import ActionSearch
 from torchkrl.planners.value.interpolation import VALUE_STEPS
@@ -30,6 +30,8 @@ class GPValueLearner(GPLearner):
 
     def check(self) -> None:
         super().check()
+        if self.memory != 0:
+            raise InputError(f"{self.name} has no memory. Use learner=gp_mpc for hidden state.")
         check_choice("learner.support", self.support, ["auto", "grid", "scattered"])
         check_choice("learner.value_step", self.value_step, VALUE_STEPS)
         if self.support_points is not None:

@@ -61,7 +61,9 @@ class Observer:
         """With the pairs that the data shows. A simulator declares its angles."""
         rows = spread_out(len(data.states), 5000, data.states.device)
         sample = task.observations, data.next_states[rows], data.states[rows]
-        return cls(task.observations, [] if task.model else recognise_pairs(*sample))
+        # Disturbances must stay last, where pairs would go.
+        plain = task.model or task.disturbances
+        return cls(task.observations, [] if plain else recognise_pairs(*sample))
 
     @cached_property
     def singles(self) -> list[int]:

@@ -102,7 +102,7 @@ def fit_fine_reward(
 
     def fitted(on_arrival: bool) -> LearnedReward:
         rows = data.next_states if on_arrival else data.states, data.actions, data.rewards
-        options = {"restart": restart, "all_rows": True}
+        options: dict[str, Any] = {"restart": restart, "all_rows": True}
         reward = fit_reward(encoding, *rows, most_rows, previous, FINE_NOISE, **options)
         return replace(reward, on_arrival=on_arrival)
 

@@ -1,20 +1,40 @@
 """The objective as users state it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from torchkrl.components import Component
 from torchkrl.envs import Task
+from torchkrl.envs.base import Tracking
+from torchkrl.envs.log.layout import listed
 from torchkrl.errors import InputError, check_choice, check_count, check_number
 
 
+def _reading(task: Task, key: Any, where: str) -> int:
+    """The index of a reading that is given by name or by index."""
+    names = list(task.observations.names)
+    if key not in names and str(key).isdecimal() and int(key) < len(names):
+        key = str(key) if str(key) in names else names[int(key)]
+    check_choice(f"reading in objective.{where},", key, names)
+    if names.index(key) >= len(names) - task.disturbances:
+        raise InputError(f"{key!r} is a disturbance, so it cannot be in objective.{where}.")
+    return names.index(key)
+
+
+def _numbers(key: str, given: Any, names: Sequence[str], interval: str) -> list[float]:
+    values = listed(given, key)
+    if len(values) != len(names):
+        raise InputError(f"objective.{key} needs a number for each of {list(names)}, not {given}.")
+    for value in values:
+        check_number(f"objective.{key}", value, interval)
+    return [float(value) for value in values]
+
+
 @dataclass(eq=False, kw_only=True)
-class Reward(Component):
-    """Maximise the environment's or the log's reward.
+class ObjectiveSettings(Component):
+    """What holds under any objective.
 
     Args:
         limits: [low, high] for readings by name or index, with None for an open side.
@@ -22,7 +42,6 @@ class Reward(Component):
         safe_action: what it does after that. By default the last action holds.
     """
 
-    name = "reward"
     limits: Any = None
     bridge_steps: int = 3
     safe_action: Any = None
@@ -36,12 +55,9 @@ class Reward(Component):
         seen, actions, safe = task.observations, task.actions, self.safe_action
         low, high = [-math.inf] * seen.size, [math.inf] * seen.size
         for key, ends in (self.limits or {}).items():
-            if key not in seen.names and str(key).isdecimal() and int(key) < seen.size:
-                key = seen.names[int(key)]
-            check_choice("reading in objective.limits,", key, seen.names)
+            dim = _reading(task, key, "limits")
             if not (isinstance(ends, list | tuple) and len(ends) == 2):
                 raise InputError(f"objective.limits needs [low, high] for {key!r}, not {ends!r}.")
-            dim = list(seen.names).index(key)
             for bounds, end in zip((low, high), ends, strict=True):
                 if end is not None:
                     check_number(f"A limit on {key!r}", end, "[-inf, inf]")
@@ -49,14 +65,64 @@ class Reward(Component):
             if low[dim] >= high[dim]:
                 raise InputError(f"The low limit on {key!r} must be below the high one.")
         if safe is not None:
-            safe = np.ravel(safe).tolist()
-            if len(safe) != actions.size:
-                raise InputError(
-                    f"objective.safe_action needs a number for each of {actions.names}."
-                )
+            safe = _numbers("safe_action", safe, actions.names, "(-inf, inf)")
             for value, *ends in zip(safe, actions.low, actions.high, strict=True):
                 check_number("objective.safe_action", value, str(ends))
             if actions.choices is not None and safe not in map(list, actions.choices):
                 raise InputError(f"objective.safe_action must be one of {actions.choices}.")
         limits = replace(seen, low=low, high=high) if self.limits else None
         return replace(task, limits=limits, bridge_steps=self.bridge_steps, safe_action=safe)
+
+
+@dataclass(eq=False, kw_only=True)
+class Reward(ObjectiveSettings):
+    """Maximise the environment's or the log's reward."""
+
+    name = "reward"
+
+
+@dataclass(eq=False, kw_only=True)
+class Track(ObjectiveSettings):
+    """Follow setpoints, which can change while the controller runs.
+
+    Args:
+        outputs: the readings that have one, by name or index. By default all do.
+        setpoint: their first targets. By default each holds its first reading.
+        weights: of their squared errors, each in standard deviations of the data.
+        max_move: the most that each action may change in a step.
+        move_weight: above 1 the controller is calmer, and below 1 faster.
+    """
+
+    name = "track"
+    outputs: Any = None
+    setpoint: Any = None
+    weights: Any = None
+    max_move: Any = None
+    move_weight: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("objective.move_weight", self.move_weight, "(0, inf)")
+
+    def applied_to(self, task: Task) -> Task:
+        everything = range(task.observations.size - task.disturbances)
+        outputs = [_reading(task, key, "outputs") for key in listed(self.outputs, "outputs")]
+        if len(set(outputs)) < len(outputs):
+            raise InputError("A reading is named twice in objective.outputs. Name each once.")
+        outputs, actions = outputs or list(everything), task.actions
+        names = [task.observations.names[dim] for dim in outputs]
+        setpoint, weights, moves = None, [1.0] * len(names), [math.inf] * actions.size
+        if self.setpoint is not None:
+            setpoint = _numbers("setpoint", self.setpoint, names, "(-inf, inf)")
+        if self.weights is not None:
+            weights = _numbers("weights", self.weights, names, "(0, inf)")
+        if self.max_move is not None:
+            given = [math.inf if x is None else x for x in listed(self.max_move, "max_move")]
+            moves = _numbers("max_move", given, actions.names, "(0, inf]")
+            if actions.choices is not None:
+                raise InputError(
+                    "objective.max_move needs continuous actions, and these have levels. If they "
+                    "can take any value between them, set env.continuous=true."
+                )
+        tracking = Tracking(outputs, setpoint, weights, moves, float(self.move_weight))
+        return replace(super().applied_to(task), tracking=tracking)

@@ -1,13 +1,11 @@
-"""Figures of a GP learner: its values, its plan, and how far its model can be trusted."""
+"""Figures of a GP learner: its values and its plan."""
 
 import math
 
 import numpy as np
-import torch
 from matplotlib.figure import Figure
 
 from torchkrl.learners.base import Chart
-from torchkrl.models.validation import ModelErrors
 from torchkrl.planners.value.planner import ValuePlanner
 from torchkrl.plots.canvas import array, panels
 from torchkrl.plots.maps import sample, show
@@ -59,30 +57,4 @@ def return_distribution(planner: ValuePlanner, chart: Chart) -> Figure:
     show(mean, chart, moments[..., 0], "mean")
     show(deviation, chart, moments[..., 1].sqrt(), "standard deviation", cmap="magma")
     figure.suptitle("the discounted return, as the model predicts it")
-    return figure
-
-
-def model_report(errors: ModelErrors, names: list[str]) -> Figure:
-    """A column for each coordinate: error against the baseline, and calibration."""
-    figure, axes = panels(len(names), 2)
-    nominal = torch.linspace(0, 0.999, 100, dtype=torch.float64, device=errors.rmse.device)
-    scores = errors.errors.abs() / errors.deviations.clamp(min=1e-300)
-    covered = (scores[:, None] <= torch.special.ndtri(0.5 + nominal / 2)[:, None]).double().mean(0)
-    steps = np.arange(1, len(errors.rmse) + 1)
-    for dim, name in enumerate(names):
-        error, calibration = axes[dim], axes[len(names) + dim]
-        for shift, rmse, label in (
-            (-0.2, errors.rmse, "model"),
-            (0.2, errors.baseline, "no change"),
-        ):
-            bars = error.bar(steps + shift, array(rmse[:, dim]), 0.4, label=label)
-            if len(steps) == 1:
-                error.bar_label(bars, fmt="%.3g")
-        error.set(title=name, xlabel="steps ahead", ylabel="held-out RMSE", xticks=steps)
-        error.legend(loc="upper left")
-        calibration.plot(array(nominal), array(covered[:, dim]), label="model")
-        calibration.plot([0, 1], [0, 1], "k:", label="ideal")
-        calibration.set(xlabel="width of the one-step interval", ylabel="share of outcomes inside")
-        calibration.set_title(f"95% intervals cover {float(errors.coverage[dim]):.0%}")
-        calibration.legend()
     return figure

@@ -7,21 +7,34 @@ import torch
 from matplotlib.figure import Figure
 
 from torchkrl.envs import ParkOnHill
-from torchkrl.learners import GPMPC
+from torchkrl.learners import GPMPC, Identification
 from torchkrl.learners.gp import GPLearner
+from torchkrl.learners.gp_tracking import GPTracking
+from torchkrl.learners.model_learner import ModelLearner
 from torchkrl.planners.value.planner import ValuePlanner
 from torchkrl.plots import gp
 from torchkrl.plots.canvas import save
 from torchkrl.plots.curves import best_measure, curve
 from torchkrl.plots.hill import car_path
 from torchkrl.plots.maps import value_and_policy
+from torchkrl.plots.report import controller_report, model_report
 from torchkrl.plots.trial import trial
 from torchkrl.training.run import Run
 
 
 def figures(run: Run) -> Iterator[tuple[str, Figure]]:
     learner = run.learner
-    if run.metrics.reports:
+    if isinstance(learner, ModelLearner) and (model := learner.model(0)):
+        errors = learner.free_runs[0], getattr(learner, "errors", None)
+        if any(errors):
+            yield "model_report", model_report(model, *errors)
+    if isinstance(learner, GPTracking) and learner.predicted:
+        task = learner.task
+        yield (
+            "controller_report",
+            controller_report(learner.predicted, task.observations, task.actions),
+        )
+    if run.metrics.reports and not isinstance(learner, Identification):
         if measure := best_measure(run):
             yield "learning_curve", curve(run, measure)
         yield "features", curve(run, "features")
@@ -38,8 +51,6 @@ def figures(run: Run) -> Iterator[tuple[str, Figure]]:
                 yield "return_distribution", gp.return_distribution(planner, chart)
         if isinstance(learner, GPMPC):
             yield "trial", trial(learner)
-        if learner.errors is not None:
-            yield "model_report", gp.model_report(learner.errors, list(chart.space.names))
 
 
 @torch.no_grad()

@@ -18,11 +18,10 @@ def _forecasts_on_log(learner: GPMPC, first: int, last: int) -> list[Any]:
     agent, rows = learner.agents[0], list(range(first, last, max((last - first) // 4, 1)))
     assert agent is not None
     planner: Any = agent.planner
-    states = agent.observer.states(learner.data.states[0, rows])
+    states = agent.states(learner.data.states[0, rows])
     paths = planner.plan_in(planner.act(states, planner.initial_state(states))[1]).states
     return [
-        (row, planner.repeat, path)
-        for row, path in zip(rows, agent.observer.observe(paths), strict=True)
+        (row, planner.repeat, path) for row, path in zip(rows, agent.readings(paths), strict=True)
     ]
 
 

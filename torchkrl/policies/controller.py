@@ -50,7 +50,21 @@ class Controller(nn.Module, ABC):
 
         return step
 
-    def expected_next(self, observations: Observations, actions: Chosen) -> Observations | None:
+    def applied(self, state: State, actions: Chosen) -> State:
+        """The state, had these been the last actions."""
+        return state
+
+    def aimed(self, state: State, setpoints: Tensor) -> State:
+        """The state with new setpoints, for a controller that follows any."""
+        return state
+
+    def is_unreachable(self, state: State) -> Bool[Tensor, "replica point"]:
+        """Where the last action was for a setpoint that is out of reach."""
+        return state.new_zeros(state.shape[:2], dtype=torch.bool)
+
+    def expected_next(
+        self, observations: Observations, actions: Chosen, state: State
+    ) -> Observations | None:
         """The next observations, if the controller has a model."""
         return None
 

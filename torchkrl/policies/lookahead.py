@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torchkrl.envs import Simulator
 from torchkrl.kernels import KernelExpansion
-from torchkrl.policies.controller import Chosen, Controller, Observations, Values
+from torchkrl.policies.controller import Chosen, Controller, Observations, State, Values
 
 
 class Lookahead(Controller):
@@ -27,7 +27,9 @@ class Lookahead(Controller):
         action_values = torch.add(rewards, future.masked_fill(terminated, 0.0), alpha=self.gamma)
         return self.options[action_values.argmax(-1)]
 
-    def expected_next(self, observations: Observations, actions: Chosen) -> Observations:
+    def expected_next(
+        self, observations: Observations, actions: Chosen, state: State
+    ) -> Observations:
         return self.model.move(observations, actions)
 
     def value(self, observations: Observations) -> Values:

@@ -1,7 +1,7 @@
 """One replica's controller on NumPy arrays: for a loop of one's own, and for Stable-Baselines3."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -25,6 +25,7 @@ class PolicyStatus(IntEnum):
     BRIDGED = 1  # A reading was NaN or infinite, and the model's prediction took its place.
     NO_READING = 2  # That cannot go on, so the action is the safe one.
     OUTSIDE_DATA = 3  # The readings are far from the data.
+    UNREACHABLE = 4  # The setpoint is out of reach, so it heads for the nearest point that is not.
 
 
 class Policy:
@@ -36,42 +37,68 @@ class Policy:
 
     def reset(self) -> None:
         """Forget the last trial."""
-        self.status, self._bridged, self._step = PolicyStatus.SOUND, 0, self.controller.stepper()
+        self.status, self._bridged = PolicyStatus.SOUND, 0
         self._seen: Tensor | None = None
-        # Until it has acted, its last action is the one nearest to doing nothing.
-        options = self.task.actions.options(2, self.device)
-        least = options[options.norm(dim=1).argmin()]
-        idle = (0 * least).clamp(*self.task.actions.bounds(self.device))
-        self._action = (least if self.task.actions.choices else idle)[None, None]
+        self._state: Tensor | None = None
+        self._in_force = False  # Whether `_action` is known to be what the actuator does.
+        self._action = self.task.actions.idle(self.device)[None, None]
+        self._setpoint: Tensor | None = None
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def step(self, observation: ArrayLike, *, applied: ArrayLike | None = None) -> np.ndarray:
+    def step(
+        self,
+        observation: ArrayLike,
+        setpoint: ArrayLike | None = None,
+        *,
+        applied: ArrayLike | None = None,
+        disturbances: ArrayLike | None = None,
+    ) -> np.ndarray:
         """The action for this step of the plant. Check `status` afterwards.
 
-        `applied` is what the actuator really did in the last step, if not what was asked.
+        `setpoint` holds until the next, or until `reset`. `applied` is what the actuator really did
+        in the last step, if not what was asked. At the first step it is the action in force.
         """
-        (seen, batch), actions = self._points(observation, finite=False), self.task.actions
-        if batch:
-            raise InputError("step takes one observation. For a batch, use predict.")
+        seen, actions = self._reading(observation, disturbances), self.task.actions
+        controller, state = self.controller, self._state
+        if setpoint is not None:
+            if (goal := self.task.tracking) is None:
+                raise InputError("This policy follows no setpoint. Train one with objective=track.")
+            names = [self.task.observations.names[dim] for dim in goal.outputs]
+            self._setpoint = self._numbers("setpoint", setpoint, names)
         if applied is not None:
-            given = np.array(applied, dtype=np.float64)
-            if given.size != actions.size or not np.isfinite(given).all():
-                raise InputError(f"applied must be {actions.size} finite numbers, not {applied}.")
-            self._action = torch.as_tensor(given.reshape(1, 1, -1), device=self.device)
-        self._bridged = 0 if seen.isfinite().all() else self._bridged + 1
-        if self._bridged and self._seen is not None and self._bridged <= self.task.bridge_steps:
-            expected = self.controller.expected_next(self._seen, self._action)
+            self._action = self._numbers("applied", applied, actions.names)
+            state = state if state is None else controller.applied(state, self._action)
+            self._in_force = True
+        sound = bool(seen.isfinite().all())
+        self._bridged = 0 if sound else self._bridged + 1
+        if state is not None and 0 < self._bridged <= self.task.bridge_steps:
+            assert self._seen is not None
+            expected = controller.expected_next(self._seen, self._action, state)
             seen = seen if expected is None else seen.where(seen.isfinite(), expected)
-        if not seen.isfinite().all():
-            self.status, self._step = PolicyStatus.NO_READING, self.controller.stepper()
+            sound = bool(seen.isfinite().all())
+        if not sound:
+            self.status, self._state = PolicyStatus.NO_READING, None
             if self.task.safe_action is not None:
                 self._action = seen.new_tensor([[self.task.safe_action]])
         else:
-            self._seen, self._action = seen, self._step(seen)
-            far = self.controller.is_outside(seen).any()
-            self.status = PolicyStatus.OUTSIDE_DATA if far else PolicyStatus.SOUND
-            self.status = PolicyStatus.BRIDGED if self._bridged else self.status
+            if state is None:
+                state = controller.initial_state(seen)
+                state = controller.applied(state, self._action) if self._in_force else state
+            if self._setpoint is None and (goal := self.task.tracking) and goal.setpoint is None:
+                self._setpoint = seen[..., goal.outputs]  # Here, so that it outlives lost readings.
+            if self._setpoint is not None:
+                state = controller.aimed(state, self._setpoint)
+            self._seen, (self._action, self._state) = seen, controller.advance(seen, state)
+            if self._bridged:
+                self.status = PolicyStatus.BRIDGED
+            elif controller.is_outside(seen).any():
+                self.status = PolicyStatus.OUTSIDE_DATA
+            elif self.task.tracking and controller.is_unreachable(self._state).any():
+                self.status = PolicyStatus.UNREACHABLE
+            else:
+                self.status = PolicyStatus.SOUND
+        self._in_force = True
         return self._action.cpu().numpy().reshape(actions.array_shape).astype(actions.dtype)
 
     @torch.inference_mode(False)  # What a controller caches must be fit for autograd later.
@@ -111,6 +138,39 @@ class Policy:
         """
         moments = self._apply(self.controller.return_moments, observation, (2,))
         return moments[..., 0], moments[..., 1]
+
+    def _numbers(self, label: str, given: ArrayLike, names: Sequence[str]) -> Tensor:
+        """As [1, 1, name]."""
+        try:
+            array = np.array(given, dtype=np.float64)
+        except (TypeError, ValueError):
+            array = np.array([])
+        if array.size != len(names) or not np.isfinite(array).all():
+            raise InputError(f"{label} must be finite numbers for {list(names)}, not {given!r}.")
+        return torch.as_tensor(array.reshape(1, 1, -1), device=self.device)
+
+    def _reading(self, observation: Any, disturbances: Any) -> Tensor:
+        """One observation as [1, 1, dim], which may hold NaN."""
+        if disturbances is not None or self.task.disturbances:
+            observation = self._with_disturbances(observation, disturbances)
+        seen, batch = self._points(observation, finite=False)
+        if batch:
+            raise InputError("step takes one observation. For a batch, use predict.")
+        return seen
+
+    def _with_disturbances(self, observation: Any, disturbances: Any) -> np.ndarray:
+        space, count = self.task.observations, self.task.disturbances
+        parts = [
+            np.ravel(space.as_array(x))
+            for x in (observation, [] if disturbances is None else disturbances)
+        ]
+        if [len(part) for part in parts] not in ([space.size - count, count], [space.size, 0]):
+            names = list(space.names)
+            raise InputError(
+                f"step takes the readings {names[: space.size - count]}, and as disturbances= "
+                f"{names[space.size - count :] or 'nothing'}."
+            )
+        return np.concatenate(parts).reshape(space.array_shape)
 
     def _points(
         self, observation: ArrayLike, finite: bool = True

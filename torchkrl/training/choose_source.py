@@ -1,8 +1,9 @@
 """Which source feeds a learner on an environment, or why none can."""
 
-from torchkrl.envs import Environment, Log
+from torchkrl.envs import Environment, Log, OwnLoop
 from torchkrl.errors import InputError
 from torchkrl.learners import Learner
+from torchkrl.training.handed import Handed
 from torchkrl.training.recorded import Recorded
 from torchkrl.training.rollouts import Rollouts
 from torchkrl.training.settings import KEYS, Settings
@@ -13,6 +14,8 @@ NEED_ACTING = ("target_return", "keep_best", "write_log", "start_log")
 
 
 def source_for(env: Environment, learner: Learner, settings: Settings) -> Source:
+    if isinstance(env, OwnLoop):
+        return Handed(env, learner, settings)
     if isinstance(env, Log) and not (learner.offline or learner.reads_logs):
         raise InputError(
             f"{learner.name} learns by acting, which a log does not allow. Use "

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from torchkrl.envs import Log, Task, Transitions
+from torchkrl.envs import Log, Transitions
 from torchkrl.envs.base import HeldOut
 from torchkrl.errors import InputError, check_choice
 from torchkrl.gp.subsets import MOST_CANDIDATES, spread_out
@@ -18,6 +18,8 @@ from torchkrl.training.sources import Source
 
 # A long log keeps a row from each occupied cell of a grid with this many cells an axis.
 CELLS = 12
+# Or, where the order in time counts, so many stretches.
+STRETCHES = 20
 
 
 def thinned(data: Transitions) -> Transitions:
@@ -40,24 +42,38 @@ def thinned(data: Transitions) -> Transitions:
     return kept._replace(truncated=torch.ones_like(kept.truncated))
 
 
+def in_stretches(data: Transitions, most: int) -> Transitions:
+    """At most so many rows, in stretches that are spread over all."""
+    total = len(data.states)
+    index = torch.arange(total, device=data.states.device)
+    return data if total <= most else data.rows(index % (total // STRETCHES) < most // STRETCHES)
+
+
 def digest(data: Transitions) -> str:
     return hashlib.sha256(b"".join(column.numpy().tobytes() for column in data)).hexdigest()
 
 
 def for_replicas(data: Transitions, learner: Learner) -> Transitions:
-    kept = thinned(data).map(lambda column: column.to(learner.device))
+    most = learner.most_log_rows
+    kept = (in_stretches(data, most) if most else thinned(data)).map(
+        lambda column: column.to(learner.device)
+    )
     return kept.map(lambda column: column.expand(learner.replicas, *column.shape))
 
 
-def starting_log(given: Any, task: Task) -> Transitions:
+def starting_log(given: Any, learner: Learner) -> Transitions:
     """`given` is a log that a run wrote, or the settings of any other."""
-    seen, actions = task.observations, task.actions
-    settings: dict[str, Any] = {"state": seen.names, "action": actions.names, "reward": "reward"}
+    seen, actions = learner.task.observations, learner.task.actions
+    settings: dict[str, Any] = {"state": seen.names, "action": actions.names}
+    settings |= {"reward": "reward"} if learner.needs_reward else {}
     if not isinstance(given, dict):
         given = {"path": given, "episode": "episode", "terminal": "terminal"}
     for key in given:
         check_choice("key in train.start_log", key, Log.__dataclass_fields__)
-    data = Log(**{"path": None} | settings | given).recorded[0]
+    log = Log(**{"path": None} | settings | given)
+    if learner.needs_reward:
+        log.check_reward()
+    data = log.recorded[0]
     if (data.states.shape[1], data.actions.shape[1]) != (seen.size, actions.size):
         raise InputError(
             f"train.start_log needs {seen.size} state and {actions.size} action columns, "

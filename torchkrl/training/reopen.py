@@ -20,13 +20,15 @@ def reopen(path: Path, given: Any, changes: dict[str, Any]) -> tuple[Run, bool]:
     stored = Run.open(path, **changes)
     env = stored.env if given is None else _stand_in(stored, given)
     run = stored if given is None else stored.on(env)
+    if run.learner.needs_reward:
+        env.check_reward()
     afresh = bool(run.updates) and _log_differs(stored, run)
     if isinstance(source := run.source, Recorded) and (afresh or not run.updates):
         # A budget that was the whole log is the whole of the new one.
         whole = source.exhausted and source.transitions[0] == run.settings.transitions
         budget = None if whole and "transitions" not in changes else run.settings.transitions
         settings = dataclasses.replace(run.settings, transitions=budget, episodes=None)
-        run = Run(run.learner, env, settings, objective=run.objective)
+        run = Run(run.given, env, settings, objective=run.objective)
         if budget and budget < (total := len(source.env.recorded[0].states)):
             logger.warning("train.transitions=%d uses part of the log's %d.", budget, total)
     run.prepare()

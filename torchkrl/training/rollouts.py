@@ -79,7 +79,7 @@ class Rollouts(Source):
                     f"{learner.name} keeps no transitions, so it cannot start from a log. "
                     "Leave out train.start_log, or use learner=gp_online."
                 )
-            self._primer = for_replicas(starting_log(self.settings.start_log, self.task), learner)
+            self._primer = for_replicas(starting_log(self.settings.start_log, learner), learner)
 
     def opened(self) -> Instances:
         if self._instances is None:

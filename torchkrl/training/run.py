@@ -8,17 +8,20 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from torchkrl.components import plain, rebuild
-from torchkrl.envs import Environment, Task
+from torchkrl.envs import Environment, Log, Task
 from torchkrl.envs.adapt import adapted
 from torchkrl.envs.base import Act, Measures
 from torchkrl.errors import InputError
 from torchkrl.learners import Learner
-from torchkrl.objectives.settings import Reward
+from torchkrl.learners.model_learner import ModelLearner
+from torchkrl.models.model import Model
+from torchkrl.objectives.settings import ObjectiveSettings, Reward
 from torchkrl.policies import Policy
 from torchkrl.spaces import Actions, Space
 from torchkrl.streams import Streams
 from torchkrl.training import checkpoint
 from torchkrl.training.choose_source import source_for
+from torchkrl.training.handed import Handed
 from torchkrl.training.metrics import COUNTS, Metrics, cell
 from torchkrl.training.rollouts import Rollouts
 from torchkrl.training.settings import CHANGEABLE, KEYS, Settings
@@ -33,21 +36,26 @@ class Run:
         env: Environment,
         settings: Settings,
         task: Task | None = None,
-        objective: Reward | None = None,
+        objective: ObjectiveSettings | None = None,
     ) -> None:
+        objective = self.objective = objective or Reward()
+        self.given, self.learner = learner, learner.for_objective(objective)
+        env = self.learner.accepted(env)
+        if task is None and self.learner.needs_reward:
+            env.check_reward()
         if settings.episodes is None and settings.transitions is None:
             budget: dict[str, Any] = env.default_budget() or learner.default_budget
             settings = dataclasses.replace(settings, **budget)
         self.env, self.settings = env, settings
         self.device = settings.torch_device()
-        objective = self.objective = objective or Reward()
         self.specs = {"learner": learner.spec(), "env": env.spec(), "objective": objective.spec()}
-        if objective.limits and not learner.keeps_limits:
-            raise InputError(f"{learner.name} cannot keep objective.limits. Use learner=gp_mpc.")
-        # A copy, so that the caller can train the same learner again.
-        self.learner: Learner = dataclasses.replace(learner)
         streams = Streams.seeded(settings.seed, settings.replicas, self.device)
         task = objective.applied_to(task or env.task())
+        if task.feedthrough and not self.learner.takes_feedthrough:
+            raise InputError(
+                "env.feedthrough is for `torchkrl identify`. A controller acts on a row's "
+                "readings, so its action cannot have shaped them. Shift that column by a row."
+            )
         if settings.start_log is not None:
             task = dataclasses.replace(task, logged=True)
         self.learner.start(task, streams)
@@ -64,11 +72,20 @@ class Run:
     def policy(self, replica: int = 0) -> Policy:
         return self.learner.policy(replica)
 
+    def model(self, replica: int = 0) -> Model:
+        self.learner.check_replica(replica)
+        model = self.learner.model(replica) if isinstance(self.learner, ModelLearner) else None
+        if model is None:
+            raise InputError("This run holds no model. Only a GP learner that has trained has one.")
+        return model
+
     @torch.no_grad()
     def evaluate(
         self, episodes: int, env: Environment | None = None, single: Act | None = None
     ) -> Measures:
         """Of all replicas or of a `single` controller, on the run's environment or on `env`."""
+        if env is None and isinstance(self.env, Log):
+            return {}
         act, replicas = (
             (single, 1) if single else (self.learner.controller(), self.learner.replicas)
         )
@@ -110,7 +127,7 @@ class Run:
                 "transitions": source.transitions,
                 "features": self.learner.feature_counts(),
                 "train_return": returns / finished
-                if isinstance(source, Rollouts)
+                if isinstance(source, Rollouts | Handed)
                 else returns * torch.nan,
                 "train_seconds": torch.full_like(returns, self.train_seconds),
                 **(self.evaluate(episodes) if episodes else {}),

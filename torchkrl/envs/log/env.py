@@ -18,7 +18,7 @@ from torchkrl.envs.base import Act, Environment, Instances, Measures, Task
 from torchkrl.envs.log.account import Account
 from torchkrl.envs.log.actions import choices, follows_from_the_rest, is_switched
 from torchkrl.envs.log.layout import Layout, listed, names_in
-from torchkrl.envs.rewards import GaussianReward, QuadraticReward, StateReward, call_reward
+from torchkrl.envs.rewards import GaussianReward, QuadraticReward, StateReward, call_reward, widened
 from torchkrl.envs.transitions import Transitions
 from torchkrl.errors import InputError, check_choice, check_number
 from torchkrl.spaces import Actions, Space
@@ -49,6 +49,7 @@ class Log(Layout, Environment):
     action_high: Any = None
     continuous: bool | Sequence[str] = False
     holdout: Any = None
+    feedthrough: Sequence[str] = ()
     reward_function: Callable[..., Any] | None = field(default=None, metadata=UNSTORED)
 
     def __post_init__(self) -> None:
@@ -67,6 +68,9 @@ class Log(Layout, Environment):
             self.continuous = names_in(self.continuous, "continuous")
             for name in self.continuous:
                 check_choice("action column in env.continuous,", name, self.action)
+        self.feedthrough = names_in(self.feedthrough, "feedthrough")
+        for name in self.feedthrough:
+            check_choice("input in env.feedthrough,", name, [*self.action, *self.disturbances])
         self._check_numbers()
 
     def _check_numbers(self) -> None:
@@ -81,11 +85,12 @@ class Log(Layout, Environment):
             setattr(self, key, values or None)
 
     def _goal_reward(self) -> StateReward | None:
-        if self.goal is None:
+        if self.goal is None or self.tolerance is None:
             return None
-        return GOAL_SHAPES[self.goal_shape](self.goal, self.tolerance, self.angle_axes)
+        goal = GOAL_SHAPES[self.goal_shape](self.goal, self.tolerance, self.angle_axes)
+        return widened(goal, len(self.disturbances))
 
-    def _check_reward(self) -> None:
+    def check_reward(self) -> None:
         given = [self.reward, self.reward_function, self.goal]
         if given.count(None) != 2 or (self.goal is None) != (self.tolerance is None):
             raise InputError(
@@ -103,7 +108,6 @@ class Log(Layout, Environment):
         """`recorded`, and the actions of `path` as they were logged, before any resampling."""
         from torchkrl.envs.log import pairing, rows, table  # pandas is slow to import.
 
-        self._check_reward()
         paths = [Path(file) for file in self.path + self.holdout]
         table.check_length(paths)
         accounts = [Account(path) for path in paths]
@@ -138,8 +142,8 @@ class Log(Layout, Environment):
         return data._replace(rewards=goal(data.next_states)) if goal else data
 
     def task(self) -> Task:
-        far = [math.inf] * len(self.state)
-        observations = Space(self.state, [-bound for bound in far], far, self.angle_axes)
+        far = [math.inf] * len(self.observed)
+        observations = Space(self.observed, [-bound for bound in far], far, self.angle_axes)
         return self.task_from(observations, self._actions)
 
     @cached_property
@@ -188,7 +192,8 @@ class Log(Layout, Environment):
         ]
 
     def task_from(self, observations: Space, actions: Actions) -> Task:
-        return Task(observations, actions, None, self._goal_reward(), True, self.reward_function)
+        reward = self._goal_reward(), True, self.reward_function
+        return Task(observations, actions, None, *reward, len(self.disturbances), self.feedthrough)
 
     def is_available(self) -> bool:
         return False

@@ -24,6 +24,7 @@ class Layout:
     state: Sequence[str]
     action: Sequence[str]
     angles: Sequence[str] = ()
+    disturbances: Sequence[str] = ()
     reward: Any = None
     episode: str | None = None
     terminal: str | None = None
@@ -37,7 +38,7 @@ class Layout:
     encoding: str = "utf-8-sig"
 
     def __post_init__(self) -> None:
-        for key in ("state", "action", "angles"):
+        for key in ("state", "action", "angles", "disturbances"):
             setattr(self, key, names_in(getattr(self, key), key))
         for key in ("reward", "episode", "terminal", "time"):
             setattr(self, key, None if getattr(self, key) is None else str(getattr(self, key)))
@@ -46,6 +47,8 @@ class Layout:
                 raise InputError(f"env.{key} is empty. A log needs at least one.")
         if len({*self.state, *self.action}) < len(self.state) + len(self.action):
             raise InputError("A column is named twice in env.state and env.action. Name each once.")
+        if len({*self.observed, *self.action}) < len(self.observed) + len(self.action):
+            raise InputError("A column in env.disturbances is named twice. Name each once.")
         for name in self.angles:
             check_choice("state column in env.angles,", name, self.state)
         if self.dt is not None:
@@ -67,9 +70,13 @@ class Layout:
             raise InputError(f"env.separator must be one character, not {self.separator!r}.")
 
     @property
+    def observed(self) -> list[str]:
+        return [*self.state, *self.disturbances]
+
+    @property
     def measured(self) -> list[str]:
         """The columns that must hold numbers."""
-        return [*self.state, *self.action, *([] if self.reward is None else [self.reward])]
+        return [*self.observed, *self.action, *([] if self.reward is None else [self.reward])]
 
     @property
     def columns(self) -> list[str]:

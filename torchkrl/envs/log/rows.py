@@ -46,7 +46,7 @@ def read_rows(layout: Layout, account: Account) -> Rows:
     coded = _blank_sentinels(values, layout, account)
 
     count = len(text)
-    states = np.column_stack([values[name] for name in layout.state])
+    states = np.column_stack([values[name] for name in layout.observed])
     rewards = np.zeros(count) if layout.reward is None else values[layout.reward]
     steps = np.column_stack([*(values[name] for name in layout.action), rewards])
     clock = np.arange(count, dtype=float) if layout.time is None else values[layout.time]
@@ -117,7 +117,7 @@ def _blank_sentinels(
         if not coded.any():
             continue
         code = f"{values[name][coded][0]:.10g} in {name!r}"
-        if layout.missing is None and name not in [*layout.state, *layout.action]:
+        if layout.missing is None and name not in [*layout.observed, *layout.action]:
             # A penalty for a crash looks the same.
             account.notes.append(f"{code} is kept. If it means no value, list it in env.missing.")
             del found[name]

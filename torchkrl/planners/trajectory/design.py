@@ -5,10 +5,12 @@ from dataclasses import replace
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchkrl.envs import Transitions
 from torchkrl.models.encoding import Encoding
 from torchkrl.models.gp_dynamics import GPDynamics
+from torchkrl.models.memory.narx import Narx
 from torchkrl.objectives.learned_reward import LearnedReward
 from torchkrl.objectives.termination import QuadricSet
 from torchkrl.planners.base import MDP
@@ -61,20 +63,27 @@ def timing(mdp: MDP, data: Transitions, repeat: int | None, horizon: int | None)
     space, states = mdp.objective.space, data.states[-2000:]
     changes = wrap_axes(mdp.dynamics.move(states, data.actions[-2000:]) - states, space.angles)
     (deviation, span), speed = _spreads(space, data), changes.square().mean(0).sqrt()
-    least, most = (min(max(work // space.size, HORIZONS[0]), HORIZONS[1]) for work in HORIZON_WORK)
+    size, dead_time = space.size, 0
+    if isinstance(mdp.dynamics, Narx):  # The rest of its state is inputs.
+        size, dead_time = mdp.dynamics.lags.measured, mdp.dynamics.lags.past
+    least, most = (min(max(work // size, HORIZONS[0]), HORIZONS[1]) for work in HORIZON_WORK)
     moves = speed > 1e-6 * span
+    moves[size:] = False
     if not moves.any():
         return repeat or 1, horizon or least
     fastest, typical = (deviation / speed)[moves].min(), (span / speed)[moves].quantile(0.5)
-    repeat = repeat or int((STEP_SHARE * fastest).round().clamp(1, MOST_REPEATS))
-    return repeat, horizon or int((typical / repeat).clamp(least, most))
+    needed = int((STEP_SHARE * fastest).round().clamp(1, MOST_REPEATS)) if typical > most else 1
+    repeat = repeat or needed
+    return repeat, horizon or int((typical / repeat).clamp(least, most)) + dead_time // repeat
 
 
 def _margins(mdp: MDP, data: Transitions, repeat: int) -> Float[Tensor, "dim"]:
     """From the model's variance at the latest states."""
     variance = mdp.dynamics.predict(data.states[-200:], data.actions[-200:]).variance.mean(0)
     if isinstance(mdp.dynamics, GPDynamics):
-        variance = variance + mdp.dynamics.gp.noise - mdp.dynamics.gp.process_noise
+        variance = variance + 2 * mdp.dynamics.gp.sensor_noise
+    elif isinstance(mdp.dynamics, Narx):
+        variance[: len(mdp.dynamics.sensor)] += 2 * mdp.dynamics.sensor
     return LIMIT_DEVIATIONS * (LIMIT_STEPS * repeat * variance).sqrt()
 
 
@@ -98,7 +107,8 @@ def design(
     """A planner for `mdp`. `data` shows the scales, and where the model can be trusted."""
     objective, encoding = mdp.objective, Encoding(*mdp.dynamics.spaces())
     space, reward, seen = encoding.space, objective.reward, data.visited
-    repeat, horizon = timing(mdp, data, repeat, horizon)
+    if not (repeat and horizon):
+        repeat, horizon = timing(mdp, data, repeat, horizon)
     inputs, (deviation, span) = encoding(data.states, data.actions), _spreads(space, data)
 
     rewards = reward(*data[:2]) if isinstance(reward, LearnedReward) else reward(seen)
@@ -117,7 +127,7 @@ def design(
         mean, scale = (
             torch.cat([part, inputs.new_ones(extra)]) for part in (each.mean, each.scale)
         )
-        form = torch.nn.functional.pad(each.form, (0, extra, 0, extra))
+        form = pad(each.form, (0, extra, 0, extra))
         form = form * (1.0 if gain > 0 else FAILURE_SHARPNESS)
         cost = cost.plus(Expansion.quadratic(mean, scale, form[None]), gain or -unit)
 
@@ -138,10 +148,18 @@ def design(
         cost = cost.plus(_distance_from_data(inputs, embedded, pull * unit), 0.0)
     margin = (1.0 if lost else MARGIN) * span
     margin[list(space.angles)] = torch.inf
-    low, high = seen.amin(0) - margin, seen.amax(0) + margin
+    least, most = seen.aminmax(dim=0)
+    low, high = least - margin, most + margin
+    # What is seen up to about zero is likely a speed, which may as well point the other way.
+    signed = (low < 0) & (high > 0)
+    low, high = low.minimum(-most).where(signed, low), high.maximum(-least).where(signed, high)
     cost = cost.within(low, high, MARGIN * span)
     if limits is not None:
-        least, most = limits.bounds(seen.device)
+        more = (0, space.size - limits.size)
+        least, most = (
+            pad(end, more, value=far)
+            for end, far in zip(limits.bounds(seen.device), (-torch.inf, torch.inf), strict=True)
+        )
         inset = (_margins(mdp, data, repeat) + LIMIT_DEPTH * span).minimum((most - least) / 4)
         cost = cost.within(least + inset, most - inset, LIMIT_DEPTH * span)
 

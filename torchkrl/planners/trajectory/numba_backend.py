@@ -1,36 +1,19 @@
 """The CPU back end: a problem in a GP's mean, as arrays for the compiled iterative LQR."""
 
-import logging
-from functools import cache
-from typing import Any
-
 import numpy as np
 import torch
-from numba.core import event
 from torch import Tensor
 from torch.nn.functional import pad
 
 from torchkrl.dynamics import Numbers, States
 from torchkrl.models.gp_dynamics import GPDynamics
+from torchkrl.models.memory.narx import Narx
 from torchkrl.planners.trajectory import numba_ilqr as ilqr
 from torchkrl.planners.trajectory import problem as constants
+from torchkrl.planners.trajectory.changes import change_of
 from torchkrl.planners.trajectory.expansion import Expansion
 from torchkrl.planners.trajectory.problem import Plan, Problem
 from torchkrl.spaces import embedded_dims
-
-
-class _Announcer(event.Listener):
-    def on_start(self, compilation: Any) -> None:
-        if compilation.data["dispatcher"] is ilqr.optimise:
-            logging.getLogger(__name__).warning("Compiling the planner. Later runs will not wait.")
-
-    def on_end(self, compilation: Any) -> None:
-        """Nothing more to say."""
-
-
-@cache
-def _announce() -> None:
-    event.register("numba:compile", _Announcer())
 
 
 def _array(tensor: Tensor) -> np.ndarray:
@@ -51,9 +34,9 @@ class Compiled:
 
     def __init__(self, problem: Problem) -> None:
         cost, space, frame = problem.cost, problem.cost.encoding.space, problem.cost.terms
-        assert isinstance(problem.dynamics, GPDynamics)
+        assert isinstance(problem.dynamics, GPDynamics | Narx)
         assert isinstance(cost.reward, Expansion)
-        dynamics = Expansion.of_mean(problem.dynamics.gp).rescaled(frame.mean, frame.scale)
+        dynamics = change_of(problem.dynamics, frame.mean, frame.scale)
         angles, size = len(space.angles), len(problem.sizes)
         functions = [ilqr.STRAIGHT] * (space.size - angles) + [ilqr.COSINE] * angles
         functions += [ilqr.SINE] * angles + [ilqr.STRAIGHT] * (size - space.size)
@@ -78,11 +61,10 @@ class Compiled:
             _array(cost.stiffness),
             float(cost.cap),
             float(cost.unit),
-            problem.repeat,
+            *problem.strides,
             constants.CURVATURE_STEPS,
             np.array([*search, constants.HOPELESS, *constants.STEP_LENGTHS]),
         )
-        _announce()
 
     def __call__(self, starts: States, plan: Plan, iterations: int) -> tuple[Plan, Numbers]:
         p, dims = self.arrays, starts.shape[1]

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
+from torchkrl.numba_cache import cached
+
 Array = np.ndarray
 compiled = partial(njit, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
 # These allocate nothing, and counting references to their many arrays would double their time.
@@ -49,7 +51,8 @@ class Arrays(NamedTuple):
     stiffness: Array
     cap: float
     unit: float
-    repeat: int
+    strides: int
+    repeat: int  # In each stride.
     curvature_steps: int
     search: Array  # DAMPING, EASING, STIFFENING, CONVERGED, HOPELESS and the STEP_LENGTHS.
 
@@ -133,14 +136,16 @@ def _change(p: Arrays, point: Array, w: Work, jacobian: Array) -> None:
             w.change[dim] += p.trend[dim, i + 1] * w.z[i]
         if len(jacobian):
             jacobian[dim, :] = 0
-            for i in range(len(p.sources) if varies else 0):
-                slope = p.trend[dim, i + 1] + _gaussian_slope(p.dynamics, dim, i, w, local)
+            for i in range(len(p.sources)):
+                slope = p.trend[dim, i + 1]
+                if varies and p.dynamics.precisions[dim, i]:
+                    slope += _gaussian_slope(p.dynamics, dim, i, w, local)
                 jacobian[dim, p.sources[i]] += slope * w.dz[i]
 
 
 @leaf
-def _held_change(p: Arrays, w: Work, jacobian: Array) -> None:
-    """The same at the midpoint of the held action that starts at `w.point`."""
+def _stride(p: Arrays, w: Work, jacobian: Array) -> None:
+    """Move `w.point` by the change at the stride's midpoint, whose derivatives are left."""
     for i in range(len(w.point)):
         w.middle[i] = w.point[i]
     if p.repeat > 1:
@@ -148,6 +153,9 @@ def _held_change(p: Arrays, w: Work, jacobian: Array) -> None:
         for dim in range(len(p.angles)):
             w.middle[dim] += (p.repeat - 1) / 2 * w.change[dim]
     _change(p, w.middle, w, jacobian)
+    for dim in range(len(p.angles)):
+        value = w.point[dim] + p.repeat * w.change[dim]
+        w.point[dim] = min(max(_wrap(value) if p.angles[dim] else value, p.low[dim]), p.high[dim])
 
 
 @leaf
@@ -257,12 +265,8 @@ def _follow(
             for later in range(time + 1, len(discounts) if ended else 0):
                 new[time, size] += discounts[later]
             total += new[time, size] * cost
-        _held_change(p, w, w.curvature[:0])
-        for dim in range(dims):
-            value = w.point[dim] + p.repeat * w.change[dim]
-            w.point[dim] = min(
-                max(_wrap(value) if p.angles[dim] else value, p.low[dim]), p.high[dim]
-            )
+        for _ in range(p.strides):
+            _stride(p, w, w.curvature[:0])
     return total if abs(total) < p.search[4] else p.search[4]
 
 
@@ -306,6 +310,27 @@ def _add_product(out: Array, left: Array, right: Array, factor: float) -> None:
 
 
 @leaf
+def _linearise(p: Arrays, w: Work, move: Array, change: Array, rest: Array) -> None:
+    """[A B] of a step from `w.point` into `move`. Either strides or repeats are 1."""
+    dims, size = move.shape
+    move[:, :] = 0  # Without the identity, until the end.
+    for stride in range(p.strides):
+        _stride(p, w, change)
+        rest[:, :] = 0
+        if stride:
+            _add_product(rest, change[:, :dims].T, move, 1.0)
+        elif p.repeat > 1:
+            _add_product(rest, change[:, :dims].T, change, p.repeat * (p.repeat - 1) / 2)
+        for dim in range(dims):
+            inside = p.angles[dim] or p.low[dim] < w.point[dim] < p.high[dim]
+            for j in range(size):
+                total = move[dim, j] + rest[dim, j] + p.repeat * change[dim, j]
+                move[dim, j] = total if inside else -1.0 * (dim == j)
+    for dim in range(dims):
+        move[dim, dim] += 1
+
+
+@leaf
 def _bounded_step(
     p: Arrays, point: Array, q: Array, law: Array, system: Array, free: Array
 ) -> None:
@@ -344,7 +369,7 @@ def _backward(p: Arrays, path: Array, damping: float, gains: Array, steps: Array
     count = size - dims
     value, q = np.zeros((dims, dims + 1)), np.zeros((size, size + 1))
     slope, curvature = np.zeros(size), np.zeros((size, size))
-    change, move = np.zeros((dims, size)), np.zeros((dims, size))
+    change, move, rest = np.zeros((dims, size)), np.zeros((dims, size)), np.zeros((dims, size))
     onward, closed = np.zeros((dims, size + 1)), np.zeros((size, dims + 1))
     product, system = np.zeros((size, dims + 1)), np.zeros((count, size + 1))
     free, law = np.zeros(count, np.bool_), closed[dims:]
@@ -357,15 +382,9 @@ def _backward(p: Arrays, path: Array, damping: float, gains: Array, steps: Array
             continue
         for i in range(size):
             w.point[i] = path[time, i]
-        _held_change(p, w, change)
-        move[:, :] = 0
-        _add_product(move, change[:, :dims].T, change, p.repeat * (p.repeat - 1) / 2)
+        _linearise(p, w, move, change, rest)
         for dim in range(dims):
-            after = w.point[dim] + p.repeat * w.change[dim]
-            inside = p.angles[dim] or p.low[dim] < after < p.high[dim]
-            for j in range(size):
-                move[dim, j] = inside * (move[dim, j] + p.repeat * change[dim, j] + (dim == j))
-                onward[dim, j] = 0
+            w.point[dim], onward[dim, :] = path[time, dim], 0
             onward[dim, size] = value[dim, dims]
         _quadratic_cost(p, w, slope, curvature, taken % p.curvature_steps == 0)
         taken += 1
@@ -439,7 +458,4 @@ def optimise(
     return costs
 
 
-try:
-    optimise = compiled(optimise, cache=True)
-except RuntimeError:  # There is no folder that can be written to.
-    optimise = compiled(optimise)
+optimise = cached(compiled, optimise, "the planner")

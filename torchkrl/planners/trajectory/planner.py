@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from torchkrl.dynamics import Controls, Numbers, States
 from torchkrl.models.gp_dynamics import GPDynamics
+from torchkrl.models.memory.narx import Narx
 from torchkrl.planners.base import MDP, Planner, PlannerState
 from torchkrl.planners.trajectory import torch_backend
 from torchkrl.planners.trajectory.expansion import Expansion
@@ -72,7 +73,7 @@ class TrajectoryPlanner(Planner):
     @cached_property
     def _backend(self) -> Callable[[States, Plan, int], Scored]:
         problem = self.problem
-        compilable = isinstance(problem.dynamics, GPDynamics) and self.points.is_cpu
+        compilable = isinstance(problem.dynamics, GPDynamics | Narx) and self.points.is_cpu
         if not (compilable and isinstance(problem.cost.reward, Expansion)):
             return partial(torch_backend.optimise, problem)
         from torchkrl.planners.trajectory.numba_backend import Compiled

@@ -8,6 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchkrl.dynamics import Controls, Dynamics, States
+from torchkrl.models.memory.narx import Narx
 from torchkrl.planners.trajectory.cost import Cost
 from torchkrl.records import record
 from torchkrl.spaces import wrap_axes
@@ -77,22 +78,35 @@ class Problem:
             self.dynamics.move(states, relaxed) - states, self.cost.encoding.space.angles
         )
 
-    def midpoint(self, states: States, relaxed: Controls) -> States:
-        """Halfway through the held action. The change there stands for all the repeats."""
-        if self.repeat == 1:
+    @property
+    def strides(self) -> tuple[int, int]:
+        """The strides in a step, and the repeats in each. A memory must shift at every repeat."""
+        return (self.repeat, 1) if isinstance(self.dynamics, Narx) else (1, self.repeat)
+
+    def _midpoint(self, states: States, relaxed: Controls) -> States:
+        """Halfway through a stride. The change there stands for all its repeats."""
+        if (repeat := self.strides[1]) == 1:
             return states
-        return states + (self.repeat - 1) / 2 * self._change(states, relaxed)
+        return states + (repeat - 1) / 2 * self._change(states, relaxed)
+
+    def _stride(self, states: States, relaxed: Controls) -> States:
+        change = self._change(self._midpoint(states, relaxed), relaxed)
+        return self.cost.encoding.space.clamped(states + self.strides[1] * change)
 
     def move(self, states: States, relaxed: Controls) -> States:
-        change = self._change(self.midpoint(states, relaxed), relaxed)
-        return self.cost.encoding.space.clamped(states + self.repeat * change)
+        for _ in range(self.strides[0]):
+            states = self._stride(states, relaxed)
+        return states
 
     def linearise(self, states: States, relaxed: Controls) -> Float[Tensor, "point dim both"]:
-        """[A B] of `move`, with the derivatives at the midpoint standing for all the repeats."""
-        dims, repeat, sizes = states.shape[1], self.repeat, self.sizes
-        identity = torch.eye(dims, len(sizes), dtype=sizes.dtype, device=sizes.device)
-        change = self.dynamics.linearise(self.midpoint(states, relaxed), relaxed) - identity
-        moves = identity + repeat * change + repeat * (repeat - 1) / 2 * change[..., :dims] @ change
+        """[A B] of `move`, with the derivatives at a midpoint standing for its whole stride."""
+        dims, (strides, repeat), sizes = states.shape[1], self.strides, self.sizes
+        total = identity = torch.eye(dims, len(sizes), dtype=sizes.dtype, device=sizes.device)
         low, high = self.cost.encoding.space.bounds(sizes.device)
-        after = self.move(states, relaxed)
-        return moves * ((low < after) & (after < high))[..., None]
+        for _ in range(strides):
+            change = self.dynamics.linearise(self._midpoint(states, relaxed), relaxed) - identity
+            moves = repeat * change + repeat * (repeat - 1) / 2 * change[..., :dims] @ change
+            states = self._stride(states, relaxed)
+            total = total + moves[..., :dims] @ (total - identity) + moves
+            total = total * ((low < states) & (states < high))[..., None]
+        return total

@@ -38,7 +38,7 @@ def refit(
 ) -> tuple[Float[Tensor, "dim"], float]:
     """The best length scales and signal variance, starting from these."""
 
-    def loss(logs: Tensor) -> Tensor:
+    def loss(logs: Tensor, _: Tensor) -> Tensor:
         grams = support.grams(logs[0, :-1].exp())
         return negative_log_likelihood(grams, logs[0, -1].exp(), values)[None]
 

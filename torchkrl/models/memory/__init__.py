@@ -1,0 +1,1 @@
+"""Models with memory: past readings and inputs stand in for a state that is hidden."""

@@ -1,0 +1,210 @@
+"""Choosing a model with memory by its free runs on blocks of time that it was not fitted on."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from torchkrl.gp.regression import GaussianProcess
+from torchkrl.models.gp_dynamics import GPDynamics
+from torchkrl.models.memory.free_run import Runs
+from torchkrl.models.memory.lags import Lags
+from torchkrl.models.memory.narx import Narx, Weights
+from torchkrl.models.memory.priors import NO_SIGNAL, fitted_prior, on_centres, smooth_prior
+from torchkrl.models.memory.series import Series
+from torchkrl.models.memory.smoothing import Fit, steps_used
+from torchkrl.models.memory.structure import FEW_READINGS, linear_fit, ratio_for
+
+FOLDS = 5
+# A score also counts the first so many steps, since a long run of an unstable plant says little.
+SHORT_RUN = 10
+# Errors below this share of a reading's standard deviation are all as good as none.
+NEGLIGIBLE = 0.002
+# To be chosen, a more complex prior, structure, or any memory at all must cut the error by so much.
+GAIN, STRUCTURE_GAIN, FIRST_GAIN = 0.03, 0.06, 0.15
+FINALISTS = 2
+# The steps ahead that the longest-sighted fit weighs.
+FAR_REACH = 30.0
+# Prior variances of a gentle bend, as shares of a step's.
+SIGNALS = (0.02, 0.3, 4.0)
+# Readings times rows on which the choices are made, and entries of the last fit's largest matrix.
+CHOICE_ENTRIES, MOST_ENTRIES = 4000, 25_000_000
+# All readings' weights are solved for together, so they share a budget.
+MOST_CENTRES, MOST_WEIGHTS = 60, 320
+ITERATIONS = 10
+FEWEST_CHOICE_ROWS, FEWEST_STEPS = 600, 20
+
+
+class Candidate(NamedTuple):
+    """`score` is the mean logarithm of the held-out errors, in standard deviations.
+
+    A one-step GP has no `fit`.
+    """
+
+    model: Narx
+    by_fold: Weights
+    score: float
+    fit: Fit | None
+
+
+class Chosen(NamedTuple):
+    """The model, and what tests it: the runs, its own candidate, and the best linear one."""
+
+    model: Narx
+    runs: Runs
+    best: Candidate
+    linear: Candidate
+
+
+def _scored(runs: Runs, model: Narx, by_fold: Weights, fit: Fit | None = None) -> Candidate:
+    shares = runs.errors(model, by_fold)[0] / (runs.spread + 1e-100)
+    counted = runs.counted[:, :SHORT_RUN, None]
+    # A few runs through a contact must not decide the short ones, but any that diverges counts.
+    each = (shares[:, :SHORT_RUN].square() * counted).sum(1) / counted.sum(1)
+    short, whole = ((x + NEGLIGIBLE**2).log().mean() / 2 for x in (each, runs.rmse(shares) ** 2))
+    return Candidate(model, by_fold, float((short + 2 * whole).nan_to_num(math.inf)) / 3, fit)
+
+
+def as_model(fit: Fit) -> Narx:
+    return Narx(fit.lags, fit.gp.with_weights(fit.weights), *fit.likeliest_noise(), fit.ratio)
+
+
+def _candidate(runs: Runs, fit: Fit) -> Candidate:
+    return _scored(runs, as_model(fit), fit.weights_without(FOLDS), fit)
+
+
+def _refitted(fit: Fit, gp: GaussianProcess, ratio: float) -> Fit:
+    return Fit(fit.lags, fit.series, gp, fit.estimate, ratio, fit.used).converged(ITERATIONS)
+
+
+def _likeliest_ratio(model: Narx) -> float:
+    return float((model.process / model.sensor).log().mean().exp())
+
+
+def _simplest_good(candidates: list[Candidate], gain: float = GAIN) -> Candidate:
+    enough = min(each.score for each in candidates) - math.log(1 - gain)
+    return next(each for each in candidates if each.score <= enough)
+
+
+def _best_straight(linear: list[Candidate]) -> Candidate:
+    straight = (each for each in linear if each.model.lags.curve is None)
+    return min(straight, key=lambda each: each.score)
+
+
+def _linear(runs: Runs, lags: Lags) -> Candidate:
+    fit = linear_fit(lags, runs.series)
+    far = _refitted(fit, fit.gp, ratio_for(FAR_REACH, lags))
+    likely = _refitted(fit, fit.gp, _likeliest_ratio(as_model(fit)))
+    return min((_candidate(runs, each) for each in (likely, far)), key=lambda each: each.score)
+
+
+def _centres(fit: Fit, most: int) -> int:
+    """No fewer than a linear law needs."""
+    return max(min(most, MOST_CENTRES, MOST_WEIGHTS // fit.lags.readings), fit.inputs.shape[1] + 5)
+
+
+def _nonlinear(runs: Runs, linear: Candidate, most_centres: int) -> Iterator[Candidate]:
+    """From the gentlest prior to the fitted one, each with the likeliest noise and as a run."""
+    start = linear.fit
+    assert start is not None
+    centres, far = _centres(start, most_centres), ratio_for(FAR_REACH, start.lags)
+    priors = [smooth_prior(start, centres, signal) for signal in SIGNALS]
+    fit, ratio = start, _likeliest_ratio(linear.model)
+    for gp in [*priors, None]:
+        fit = _refitted(fit, gp or fitted_prior(fit, centres), ratio)
+        yield (likely := _candidate(runs, fit))
+        if ratio > 10 * far:
+            yield _candidate(runs, _refitted(start, fit.gp, far))
+        ratio = _likeliest_ratio(likely.model)
+
+
+def _one_step(runs: Runs, dynamics: GPDynamics) -> Candidate:
+    """The GP of single steps, which can afford more centres."""
+    model, series, gp = Narx.of(dynamics), runs.series, dynamics.gp
+    changes = series.readings.roll(-1, 0) - series.readings
+    inputs, targets = gp.standardised(model.lags.regressors(*model.lags.along(series)), changes)
+    used, by_fold = steps_used(model.lags, series), []
+    for block in torch.arange(len(used), device=used.device).tensor_split(FOLDS):
+        rest = used.index_fill(0, block, False)
+        by_fold.append(gp.given(inputs[rest], targets[rest]).factors[1][..., 0])
+    return _scored(runs, model, torch.stack(by_fold))
+
+
+def _runs(series: Series) -> Runs:
+    entries = CHOICE_ENTRIES // series.readings.shape[1]
+    return Runs.of(series.at_most(max(entries, FEWEST_CHOICE_ROWS)), FOLDS)
+
+
+def can_test(lags: Lags, series: Series) -> bool:
+    return bool(steps_used(lags, series).sum() >= FEWEST_STEPS and _runs(series).counted.any())
+
+
+def _finalists(linear: list[Candidate]) -> list[int]:
+    """The structures that get a nonlinear law: the first, and those whose linear law does best.
+
+    Extra lags and curves give a linear law a head start, so the simplest structure that has any
+    memory is among them, and so is the best with no curve.
+    """
+    helpful = [i for i, each in enumerate(linear) if each.score < linear[0].score - STRUCTURE_GAIN]
+    ranked = sorted(helpful, key=lambda i: linear[i].score + i * GAIN)
+    if linear[0].model.lags.readings > FEW_READINGS:
+        return [0, *ranked[:1]]
+    straight = [i for i in ranked if linear[i].model.lags.curve is None]
+    return sorted({0, *helpful[:1], *ranked[:FINALISTS], *straight[:1]})
+
+
+def choose(
+    tried: Callable[[Series], Iterable[Lags]],
+    series: Series,
+    most_centres: int,
+    one_step: GPDynamics | None = None,
+) -> Chosen:
+    """The simplest of the structures that predicts about as well as any. The first is favoured."""
+    runs = _runs(series)
+    linear = [_linear(runs, lags) for lags in tried(runs.series)]
+    bests, many = [], series.readings.shape[1] > FEW_READINGS
+    for index in _finalists(linear):
+        candidates = [linear[index]]
+        if one_step is not None and not linear[index].model.lags.remembers:
+            candidates.append(_one_step(runs, one_step))
+        exact = linear[index].score < math.log(NEGLIGIBLE) + GAIN
+        if not (exact or (many and len(candidates) > 1)):
+            candidates += _nonlinear(runs, linear[index], most_centres)
+        bests.append(_simplest_good(candidates))
+    best = _simplest_good(
+        [bests[0], _simplest_good(bests[1:] or bests, STRUCTURE_GAIN)], FIRST_GAIN
+    )
+    if best.fit is not None and runs.series is not series:
+        model = as_model(refit(best.model, series))
+    else:
+        # A jackknife's estimates lie closer together than estimates from new data would.
+        offsets = (best.by_fold - best.by_fold.mean(0)) * (FOLDS - 1) ** 0.5
+        model = replace(best.model, variants=best.model.gp.factors[1][..., 0] + offsets)
+    return Chosen(model, runs, best, _best_straight(linear))
+
+
+def tested(model: Narx, series: Series, rivals: Callable[[Series], Iterable[Lags]]) -> Chosen:
+    """A model that is already chosen, beside the best linear law of these structures."""
+    runs = _runs(series)
+    if model.ratio is None:
+        best = _one_step(runs, GPDynamics(model.lags.encoding, model.gp))
+    else:
+        best = _candidate(runs, refit(model, runs.series))
+    linear = [_linear(runs, lags) for lags in rivals(runs.series)]
+    return Chosen(model, runs, best, _best_straight(linear))
+
+
+def refit(model: Narx, series: Series) -> Fit:
+    """On other rows, with the same structure and prior."""
+    lags, like = model.lags, model.gp
+    assert model.ratio is not None
+    start = linear_fit(lags, series.at_most(MOST_ENTRIES // (lags.readings**2 * len(like.inputs))))
+    if like.prior.signal.max() <= NO_SIGNAL:
+        return _refitted(start, start.gp, model.ratio)
+    prior = replace(
+        like.prior, lengths=like.prior.lengths * like.input_scale / start.gp.input_scale
+    )
+    centres = max(len(like.inputs), _centres(start, MOST_CENTRES))
+    return _refitted(start, on_centres(start, prior, centres), model.ratio)

@@ -1,0 +1,1 @@
+"""Following a setpoint: predictive control with a load estimate, its tuning, and its report."""

@@ -1,0 +1,124 @@
+"""A tracking controller's horizon and weights, chosen in the model."""
+
+import math
+from dataclasses import replace
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from torchkrl.envs.base import Task
+from torchkrl.models.memory.free_run import step_responses
+from torchkrl.models.memory.kalman import KalmanFilter
+from torchkrl.models.memory.narx import Narx
+from torchkrl.planners.tracking.loop import TrackingLoop
+from torchkrl.planners.tracking.tracker import Tracker
+from torchkrl.planners.tracking.trials import Outcome, Plants, Trials, driven_by, plausible
+from torchkrl.spaces import Space, tensor, varying
+
+# The horizon, past the dead time, is the time in which a step's response settles to this share.
+SETTLED, HORIZONS = 0.1, (12, 90)
+# A response that never settles counts until it has moved so many spreads.
+RUNAWAY = 6.0
+# Readings this share of their range beyond those seen are far from the data.
+MARGIN = 1.0
+# Of a reading's spread. No real sensor is better, and the filter needs a scale.
+LEAST_NOISE = 5e-4
+# The candidates: move weights, and the steps over which the load is averaged.
+MOVE_WEIGHTS, LOAD_STEPS = (
+    (0.02, 0.06, 0.2, 0.7, 3.0, 20.0, 200.0),
+    (2.0, 3.0, 4.5, 7.0, 12.0, 24.0),
+)
+# At rest, the mean move may be this share of the range.
+MOST_CHATTER = 0.02
+# Controllers are tuned on the model, on a stronger and later plant, and on a weaker one.
+GAINS, LATE, SHARES = (1.0, 1.25, 0.8), (False, True, False), (0.7, 0.15, 0.15)
+
+
+def _horizon(model: Narx, middle: Tensor, spread: Tensor) -> int:
+    dead_time = max(model.lags.dead_times)
+    responses = step_responses(model, middle, dead_time + 2 * HORIZONS[1])[0] / spread
+    within = (responses.abs() < RUNAWAY).all(2).all(0).cumprod(0).sum().clamp(min=1)
+    responses = responses[:, :within]
+    unsettled = (responses - responses[:, -1:]).abs() > SETTLED * responses.abs().amax((1, 2), True)
+    steps = max(unsettled.any(2).any(0).nonzero()[:, 0].tolist(), default=0)
+    return dead_time + min(max(steps - dead_time, HORIZONS[0]), HORIZONS[1])
+
+
+def _trials(loop: TrackingLoop, seen: Tensor) -> Trials:
+    """Steps of one spread, to the first setpoints and from the side of the data's middle."""
+    tracker, middle, size = loop.tracker, seen.mean(0), len(loop.setpoints)
+    least, most = tracker.limits.bounds(seen.device)
+    low, high = seen[:, :size].aminmax(dim=0)
+    goal = loop.setpoints.where(loop.setpoints.isfinite(), middle[:size] + tracker.spread / 2)
+    goal = goal.where(tracker.weights > 0, middle[:size]).clamp(low, high).clamp(least, most)
+    starts = torch.cat([goal, middle[size:]]).repeat(len(loop.outputs), 1)
+    for row, dim in enumerate(loop.outputs):
+        options = goal[dim] + tracker.spread[dim] * tensor([-1.0, 1.0], seen.device)
+        options = options.clamp(least[dim], most[dim])
+        merit = (options - goal[dim]).abs() * 2 - (options - middle[dim]).abs()
+        starts[row, dim] = options[merit.argmax()]
+    return Trials(tracker, starts, goal, max(3 * tracker.horizon // 2, 40))
+
+
+def perturbed(model: Narx) -> Plants:
+    own = plausible(model).weights[:1]
+    return Plants(
+        own.expand(len(GAINS), -1, -1), own.new_tensor(GAINS), own.new_tensor(LATE).bool()
+    )
+
+
+def merits(trials: Trials, outcome: Outcome) -> Float[Tensor, "control"]:
+    """The error on the `perturbed` plants, raised steeply for chatter. Less is better."""
+    shares = outcome.errors.new_tensor(SHARES)
+    chatter = trials.chatter(outcome).amax(2) @ shares
+    if trials.tracker.model.lags.encoding.actions.choices is not None:
+        chatter = 0 * chatter  # A switch cannot rest.
+    excess = (chatter / MOST_CHATTER).clamp(min=1)
+    return (trials.error(outcome) @ shares * excess.square()).nan_to_num(math.inf)
+
+
+def design(
+    model: Narx, task: Task, seen: Tensor, horizon: int | None
+) -> tuple[TrackingLoop, Trials]:
+    """The controller, and the trials that it was tuned on. `seen` holds the data's observations."""
+    goal, lags, device = task.tracking, model.lags, seen.device
+    assert goal is not None
+    size, space = lags.readings, lags.encoding.space
+    spread = seen[:, :size].std(0).where(varying(seen[:, :size]), 1.0)
+    model = replace(model, sensor=model.sensor.maximum((LEAST_NOISE * spread).square()))
+    far = tensor([math.inf] * size, device)
+    least, most = (end[:size] for end in task.limits.bounds(device)) if task.limits else (-far, far)
+    margin = model.sensor.sqrt().minimum((most - least) / 4)
+    limits = Space(space.names, (least + margin).tolist(), (most - margin).tolist())
+    weights, setpoints = 0 * spread, math.nan * spread
+    weights[goal.outputs] = tensor(goal.weights, device)
+    if goal.setpoint is not None:
+        setpoints[goal.outputs] = tensor(goal.setpoint, device)
+    low, high = task.actions.bounds(device)
+    # A little less, so that rounding the action to float32 cannot pass it.
+    max_move = (tensor(goal.max_move, device) - 3e-7 * low.abs().maximum(high.abs())).clamp(min=0)
+    horizon = horizon or _horizon(model, seen.mean(0), spread)
+    tracker = Tracker(model, horizon, spread, weights / weights.max(), limits, max_move, spread[0])
+
+    low, high = seen.aminmax(dim=0)
+    reach = MARGIN * (high - low).maximum(1e-3 * high.abs())
+    reach[list(space.angles)] = math.inf
+    known = Space(task.observations.names, (low - reach).tolist(), (high + reach).tolist())
+    loop = TrackingLoop(KalmanFilter(model), tracker, known, list(goal.outputs), setpoints)
+    trials, plants = _trials(loop, seen), perturbed(model)
+
+    def tuned(move_weight: Tensor, steps: Tensor) -> TrackingLoop:
+        """A load that drifts this fast is told from the two noises in about so many steps."""
+        drift = (
+            model.sensor * steps[..., None] ** (-2 * lags.order - 4)
+            + model.process / steps[..., None] ** 2
+        )
+        weighted = replace(tracker, move_weight=move_weight)
+        return replace(loop, filter=KalmanFilter(model, drift), tracker=weighted)
+
+    grid = torch.cartesian_prod(tensor(MOVE_WEIGHTS, device), tensor(LOAD_STEPS, device))
+    rows = grid.repeat_interleave(len(GAINS) * len(loop.outputs), 0)
+    scores = merits(trials, trials.run(driven_by(tuned(*rows.T)), len(grid), plants))
+    move_weight, steps = grid[scores.argmin()]
+    return tuned(move_weight * goal.move_weight, steps), trials

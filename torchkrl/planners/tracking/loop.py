@@ -1,0 +1,169 @@
+"""A filter and a tracker joined into one controller, whose memory is a row of numbers."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from torchkrl.dynamics import Controls, States
+from torchkrl.errors import InputError
+from torchkrl.models.memory.kalman import Belief, KalmanFilter
+from torchkrl.planners.tracking.tracker import Tracker
+from torchkrl.records import record
+from torchkrl.spaces import Space
+
+Memory = Float[Tensor, "point entry"]
+
+# What the last step was.
+NEW, SOUND, FAR = 0.0, 1.0, 2.0
+# How far from rest the plant is taken to be at the start, as a share of the data's unrest. More
+# would turn the noise of the first readings into a bump.
+UNREST = 0.03
+
+
+class Parts(NamedTuple):
+    """A memory. `told` says whether `action` is known to be in force.
+
+    An action with levels follows a continuous `wish`, and `owed` is what rounding has left over.
+    A setpoint of NaN stands for the first reading.
+    """
+
+    stage: Float[Tensor, "point 1"]
+    told: Float[Tensor, "point 1"]
+    unreachable: Float[Tensor, "point 1"]
+    action: Controls
+    wish: Controls
+    owed: Controls
+    setpoints: Float[Tensor, "point reading"]
+    rest: Tensor
+    plan: Tensor
+    belief: Tensor
+
+    def joined(self) -> Memory:
+        return torch.cat(self, 1)
+
+
+@record("tracking_loop")
+class TrackingLoop:
+    """One replica's tracking controller. Beyond `known`, a reading counts as the nearest within."""
+
+    filter: KalmanFilter
+    tracker: Tracker
+    known: Space
+    outputs: list[int]
+    setpoints: Float[Tensor, "reading"]
+
+    @cached_property
+    def _sizes(self) -> list[int]:
+        actions, readings = len(self.tracker.max_move), len(self.setpoints)
+        plan = len(self.tracker.ends) * actions
+        return [1, 1, 1, *[actions] * 3, readings, readings + actions, plan, self.filter.size]
+
+    @cached_property
+    def _box(self) -> tuple[Tensor, Tensor]:
+        return self.known.bounds(self.setpoints.device)
+
+    def parts(self, memory: Memory) -> Parts:
+        return Parts(*memory[:, : sum(self._sizes)].split(self._sizes, 1))
+
+    def _stored(self, parts: Parts, like: Memory) -> Memory:
+        return torch.cat([*parts, like[:, sum(self._sizes) :]], 1)
+
+    def initial_state(self, observations: States) -> Memory:
+        memory = observations.new_zeros(len(observations), sum(self._sizes))
+        self.parts(memory).setpoints.copy_(self.setpoints)
+        return memory
+
+    def applied(self, memory: Memory, actions: Controls) -> Memory:
+        parts = self.parts(memory := memory.clone())
+        parts.wish.copy_(parts.wish.where((actions == parts.action) & (parts.told > 0), actions))
+        parts.action.copy_(actions)
+        parts.told.fill_(1.0)
+        return memory
+
+    def aimed(self, memory: Memory, setpoints: Float[Tensor, "point output"]) -> Memory:
+        self.parts(memory := memory.clone()).setpoints[:, self.outputs] = setpoints
+        return memory
+
+    def _started(self, parts: Parts, seen: States) -> Parts:
+        """At rest under the action in force, with whatever load that takes. So there is no bump."""
+        model, tracker = self.filter.model, self.tracker
+        lags, readings = model.lags, seen[:, : len(self.setpoints)]
+        holding = tracker.holding(lags.at_rest(seen, model.typical_actions.expand(len(seen), -1)))
+        action = parts.action.where(parts.told > 0, holding)
+        states = lags.at_rest(seen, effects := lags.effects(action))
+        load = -model.change(states, effects)[0]
+        variance = load.square() + (UNREST * model.gp.target_scale).square()
+        belief = self.filter.start(states, load, variance, UNREST)
+        shares = tracker.shares(action).clamp(0, 1)
+        return parts._replace(
+            action=action,
+            wish=action,
+            setpoints=parts.setpoints.where(parts.setpoints.isfinite(), readings),
+            rest=torch.cat([readings, shares], 1),
+            plan=shares.repeat(1, len(tracker.ends)),
+            belief=belief.flattened(),
+        )
+
+    def _believed(self, parts: Parts, seen: States, broken: Tensor) -> Belief:
+        """A jump to or from a far reading is no load, so the filter takes up the reading anew."""
+        kalman, lags = self.filter, self.filter.model.lags
+        expected = kalman.predict(kalman.unflattened(parts.belief), lags.effects(parts.action))
+        belief = kalman.correct(expected, seen)
+        if not broken.any():
+            return belief
+        states = belief.states.clone()
+        states[:, : lags.uncertain] = expected.states[:, : lags.uncertain]
+        states[:, : lags.measured] = lags.at_rest(seen, parts.action)[:, : lags.measured]
+        anew = kalman.start(states, expected.load).flattened()
+        return kalman.unflattened(anew.where(broken, belief.flattened()))
+
+    def advance(self, observations: States, memory: Memory) -> tuple[Controls, Memory]:
+        parts, (low, high), tracker = self.parts(memory), self._box, self.tracker
+        observations = self.filter.model.lags.wrapped(observations)
+        seen, new = observations.clamp(low, high), parts.stage == NEW
+        far = (seen != observations).any(1, keepdim=True)
+        belief = self._believed(parts, seen, far | (parts.stage == FAR))
+        parts = parts._replace(belief=belief.flattened())
+        new = new | ~parts.belief.isfinite().all(1, keepdim=True)
+        if new.any():
+            parts = self.parts(self._started(parts, seen).joined().where(new, parts.joined()))
+            belief = self.filter.unflattened(parts.belief)
+        wanted = parts.setpoints.clamp(low[: len(self.setpoints)], high[: len(self.setpoints)])
+        decision = tracker.decide(belief, wanted, parts.wish, parts.plan, parts.rest)
+        # From an action that was only guessed, any move might be too large.
+        wish = decision.actions.where((parts.told > 0) | tracker.max_move.isinf(), parts.action)
+        encoding, action, owed = self.filter.model.lags.encoding, wish, parts.owed
+        if encoding.actions.choices is not None:
+            action = encoding.nearest_action(wish + owed)
+            owed = (owed + wish - action).clamp(
+                -(span := tracker.bounds[1] - tracker.bounds[0]), span
+            )
+        beyond = ((wanted != parts.setpoints) & (tracker.weights > 0)).any(1)
+        flags = (
+            far.double() + SOUND,
+            torch.ones_like(parts.told),
+            (decision.unreachable | beyond)[:, None],
+        )
+        after = Parts(
+            *flags, action, wish, owed, parts.setpoints, decision.rest, decision.plan, parts.belief
+        )
+        return action, self._stored(after, memory)
+
+    def expected_next(self, observations: States, actions: Controls, memory: Memory) -> States:
+        lags, belief = self.filter.model.lags, self.filter.unflattened(self.parts(memory).belief)
+        return lags.seen(self.filter.predict(belief, lags.effects(actions)).states)
+
+    def is_outside(self, observations: States) -> Bool[Tensor, "point"]:
+        observations = self.filter.model.lags.wrapped(observations)
+        return (observations.clamp(*self._box) != observations).any(1)
+
+    def is_unreachable(self, memory: Memory) -> Bool[Tensor, "point"]:
+        return memory[:, Parts._fields.index("unreachable")] > 0
+
+    def value(self, observations: States) -> Tensor:
+        raise InputError("A controller that follows a setpoint has no value or return to estimate.")
+
+    return_moments = value

@@ -1,0 +1,107 @@
+"""What a tracking controller is predicted to do, beside a PI tuned on the same model."""
+
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from torchkrl.planners.tracking.loop import TrackingLoop
+from torchkrl.planners.tracking.pi import tuned_pi
+from torchkrl.planners.tracking.trials import Trials, driven_by, plausible
+from torchkrl.records import record
+
+CONTROLLERS = ("gp_mpc", "pi")
+# A response has settled within this share of its step, and rises from the first to the second.
+BAND, RISE = 0.05, (0.1, 0.9)
+# The PI is as good if its error is at most this many times ours.
+AS_GOOD = 1.05
+# An offset of this share of the step is a failure to follow.
+LOST = 0.2
+
+
+def step_measures(response: Float[Tensor, "step *batch"]) -> dict[str, Tensor]:
+    """Of a response that should go from 0 to 1. A time that is never reached is infinite."""
+
+    def first(reached: Tensor) -> Tensor:
+        return (~reached).cumprod(0).sum(0).double().masked_fill(~reached.any(0), torch.inf)
+
+    inside = ((response - 1).abs() <= BAND).flip(0).cumprod(0).flip(0).bool()
+    return {
+        "rise_steps": (first(response >= RISE[1]) - first(response >= RISE[0])).nan_to_num(
+            torch.inf, torch.inf
+        ),
+        "overshoot_percent": 100 * (response.amax(0) - 1).clamp(min=0),
+        "settling_steps": first(inside),
+    }
+
+
+def _spread(values: Float[Tensor, "plant"]) -> dict[str, float | None]:
+    """The model's own figure, and the range over its variants. None is never."""
+    figures = {"value": values[0], "low": values.min(), "high": values.max()}
+    return {key: float(x) if x.isfinite() else None for key, x in figures.items()}
+
+
+@record("controller_report")
+class ControllerReport:
+    """Trials of both controllers on the plausible models, of which the first is the best fit."""
+
+    summary: dict[str, Any]
+    outputs: list[int]
+    readings: Float[Tensor, "controller=2 step plant output"]
+    actions: Float[Tensor, "controller=2 step plant output action"]
+    setpoints: Float[Tensor, "step output"]
+    load_from: int
+
+    def warnings(self) -> list[str]:
+        said = []
+        for name, step in self.summary["steps"].items():
+            offset = step["gp_mpc"]["offset"]
+            if offset["high"] > LOST * abs(step["to"] - step["from"]) > 0:
+                where = (
+                    "its model"
+                    if offset["value"] == offset["high"]
+                    else "a model that fits the data too"
+                )
+                said.append(
+                    f"In {where}, the controller leaves {name!r} {offset['high']:.3g} from a "
+                    f"setpoint of {step['to']:.4g}. Check that the actions can reach all setpoints "
+                    "together, and log more data near them."
+                )
+        return said
+
+
+def predict_trials(loop: TrackingLoop, trials: Trials) -> ControllerReport:
+    model, outputs, pi = loop.tracker.model, loop.outputs, tuned_pi(trials, loop.outputs)
+    plants, names, own = plausible(model), model.lags.encoding.space.names, range(len(outputs))
+    outcomes = [trials.run(control, 1, plants) for control in (driven_by(loop), pi.control(trials))]
+    starts, goal = trials.starts[own, outputs], trials.goal[outputs]
+    errors = torch.stack([each.errors[:, 0, :, own, outputs] for each in outcomes])
+    steps: dict[str, Any] = {}
+    for row, dim in enumerate(outputs):
+        steps[names[dim]] = {"from": float(starts[row]), "to": float(goal[row])}
+        for name, error, outcome in zip(CONTROLLERS, errors[..., row], outcomes, strict=True):
+            found = step_measures(1 + error[trials.stepped] / (goal - starts)[row])
+            found["offset"] = error[-trials.segment // 4 :].mean(0).abs()
+            found["chatter_percent"] = 100 * trials.chatter(outcome)[0].amax(1)
+            found["mean_error"] = error[trials.stepped.start :].abs().mean(0)
+            steps[names[dim]][name] = {key: _spread(values) for key, values in found.items()}
+    ours, theirs = (float(trials.error(each)[0, 0]) for each in outcomes)
+    actions = model.lags.encoding.actions.names
+    gains = [
+        {
+            "output": names[dim],
+            "action": actions[axis],
+            "gain": float(gain),
+            "integral_steps": float(time),
+        }
+        for dim, axis, gain, time in zip(*pi, strict=True)
+    ]
+    summary = {"steps": steps, "pi": gains, "error_ratio": ours / max(theirs, 1e-300)}
+    summary |= {"pi_is_as_good": theirs <= AS_GOOD * ours, "horizon": loop.tracker.horizon}
+    times = torch.arange(errors.shape[1], device=goal.device)[:, None]
+    setpoints = starts.where(times < trials.stepped.start, goal)
+    taken = torch.stack([each.actions[:, 0] for each in outcomes])
+    return ControllerReport(
+        summary, outputs, errors + setpoints[:, None], taken, setpoints, trials.stepped.stop
+    )

@@ -1,0 +1,160 @@
+"""The tracking planner: from an estimated state, a load and a setpoint to the next action."""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from torchkrl.dynamics import Controls, States
+from torchkrl.models.memory.kalman import Belief
+from torchkrl.models.memory.narx import Narx
+from torchkrl.models.memory.priors import NO_SIGNAL
+from torchkrl.planners.trajectory.expansion import Expansion
+from torchkrl.records import record
+from torchkrl.spaces import Space, embedded_dims, wrap_axes
+
+Readings = Float[Tensor, "point reading"]
+
+# Each block of the plan is about this much longer than the last, and there are at most so many.
+GROWTH, MOST_BLOCKS = 1.7, 8
+# A setpoint is out of reach if the plant must stay this share of its spread away, beyond its noise.
+OUT_OF_REACH = 0.03
+# Where a curve is flatter than this, a move of the action is taken to have this much effect.
+LEAST_SLOPE = 0.2
+# Each linearises the law and the cost anew. Later steps go on from where these end.
+ITERATIONS = 2
+
+
+class Decision(NamedTuple):
+    """`plan` holds each block's effects as shares of their ranges, and `rest` is the best
+    equilibrium: readings, and then such shares."""
+
+    actions: Controls
+    plan: Float[Tensor, "point entry"]
+    rest: Float[Tensor, "point reading_and_action"]
+    unreachable: Bool[Tensor, "point"]
+    path: Float[Tensor, "point step reading"]
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return np.array(tensor.cpu().numpy(), order="C")
+
+
+@record("tracker")
+class Tracker:
+    """Minimises squared errors, in units of `spread`, plus `move_weight` times squared moves.
+
+    Attributes:
+        weights: of each reading's error. A free one has 0.
+        limits: on the readings, with their margins taken off.
+        max_move: of each action in a step.
+    """
+
+    model: Narx
+    horizon: int
+    spread: Float[Tensor, "reading"]
+    weights: Float[Tensor, "reading"]
+    limits: Space
+    max_move: Float[Tensor, "action"]
+    move_weight: Float[Tensor, "*point"]
+
+    @cached_property
+    def ends(self) -> np.ndarray:
+        """Of the blocks. Actions that the dead time keeps from acting are not planned."""
+        last = max((self.horizon - max(self.model.lags.dead_times)) // 2, 1)
+        count = min(int(np.log(last) / np.log(GROWTH)) + 1, MOST_BLOCKS - 1)
+        ends = np.maximum(np.geomspace(1, last, count).round(), np.arange(count) + 1)
+        return np.append(ends[ends < self.horizon], self.horizon).astype(np.int64)
+
+    @cached_property
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        return self.model.lags.encoding.actions.bounds(self.spread.device)
+
+    @cached_property
+    def arrays(self) -> tuple[Any, Any]:
+        """The law and the goal, for the compiled solver."""
+        from torchkrl.planners.tracking import numba_solver as solver
+
+        gp, lags, (low, high) = self.model.gp, self.model.lags, self.bounds
+        law, angles, count = Expansion.of_mean(gp), lags.encoding.space.angles, len(lags.dead_times)
+        centres = len(law.centres) * bool(gp.prior.signal.max() > NO_SIGNAL)
+        trend = torch.cat([law.forms[:, 0, :1], 2 * law.forms[:, 0, 1:]], 1)
+        shapes = law.centres[:centres].T, law.precisions, law.weights[:, :centres], trend
+        sources = [*embedded_dims(lags.readings, angles), *range(lags.readings, lags.uncertain)]
+        functions, lines = np.full(len(sources), solver.STRAIGHT), lags.readings - len(angles)
+        functions[lines : lags.readings] = solver.COSINE
+        functions[lags.readings : lags.readings + len(angles)] = solver.SINE
+        delays, inputs = np.divmod(lags.tapped, count)
+        steps = gp.target_scale.where(gp.target_scale > 0, 1.0)
+        by_reading = self.spread, self.weights, *self.limits.bounds(low.device), steps
+        numbers: list[Any] = [*map(_array, (law.mean, law.scale, *shapes)), np.array(sources)]
+        numbers += [functions, inputs, delays, np.array(lags.poles, float), lags.measured, count]
+        goal: list[Any] = [self.ends, *map(_array, (low, high - low, *by_reading)), ITERATIONS]
+        return solver.Law(*numbers), solver.Goal(*goal)
+
+    @cached_property
+    def _shifted(self) -> np.ndarray:
+        """The block of the last plan that each block starts in, one step on."""
+        starts = np.append(0, self.ends[:-1])
+        return np.searchsorted(self.ends, starts + 1, "right").clip(max=len(starts) - 1)
+
+    def shares(self, actions: Controls) -> Controls:
+        low, high = self.bounds
+        return (self.model.lags.effects(actions) - low) / (high - low)
+
+    def actions(self, shares: Controls) -> Controls:
+        low, high = self.bounds
+        return self.model.lags.causes(low.lerp(high, shares)).clamp(low, high)
+
+    def holding(self, states: States) -> Controls:
+        """The actions that come nearest to holding the readings of these states."""
+        from torchkrl.planners.tracking import numba_solver as solver
+
+        (law, goal), size = self.arrays, len(self.spread)
+        typical = self.shares(self.model.lags.causes(self.model.typical_actions))
+        rests = _array(torch.cat([states[:, :size], typical.expand(len(states), -1)], 1))
+        readings, free = rests[:, :size].copy(), np.full(size, np.inf)
+        goal = goal._replace(least=-free, most=free, iterations=3 * goal.iterations)
+        solver.equilibria(law, goal, _array(states), 0 * readings, readings, np.ones(size), rests)
+        return self.actions(states.new_tensor(rests[:, size:]).nan_to_num(0.5))
+
+    def decide(
+        self, belief: Belief, setpoints: Readings, last: Controls, plan: Tensor, rest: Tensor
+    ) -> Decision:
+        """From the `last` actions, and the plan and the equilibrium of the step before."""
+        from torchkrl.planners.tracking import numba_solver as solver
+
+        (law, goal), (low, high), lags = self.arrays, self.bounds, self.model.lags
+        now, size = belief.states[:, : lags.readings], lags.readings
+        if angles := lags.encoding.space.angles:
+            setpoints = now + wrap_axes(setpoints - now, angles)
+        least, most = ((last + move).clamp(low, high) for move in (-self.max_move, self.max_move))
+        slopes = 1.0 if lags.curve is None else lags.curve.slopes(last).clamp(min=LEAST_SLOPE)
+        rates = self.max_move * slopes / (high - low), self.move_weight[..., None] / slopes**2
+        columns = *self.shares(torch.stack([last, least, most])), *rates
+        moves = _array(torch.stack(torch.broadcast_tensors(*columns), 2))
+        states, loads, asked, rests = map(_array, (belief.states, belief.load, setpoints, rest))
+        wanted = asked.clip(goal.least, goal.most)
+        plans = _array(plan).reshape(len(plan), len(self.ends), -1)[:, self._shifted]
+        plans = np.ascontiguousarray(plans).reshape(len(plan), -1)
+        paths = solver.optimise(law, goal, states, loads, wanted, moves, plans)
+        drifts = solver.equilibria(law, goal, states, loads, wanted, goal.weights, rests)
+        lost = ~np.isfinite(rests).all(1, keepdims=True)
+        rests = np.where(lost, np.hstack([wanted, plans[:, : len(low)]]), rests)
+
+        # A noisy load estimate can spoil either test, but seldom both.
+        misses = np.abs(np.stack([rests[:, :size], paths[:, -1]]) - asked) > self._tolerance
+        short, still = (misses & (goal.weights > 0)).any(2)
+        unreachable = (short | (drifts > OUT_OF_REACH)) & still
+        plan, rest, unreachable, path = (
+            torch.as_tensor(part, device=now.device) for part in (plans, rests, unreachable, paths)
+        )
+        actions = self.actions(plan[:, : len(low)]).clamp(least, most)
+        return Decision(actions, plan, rest, unreachable, path)
+
+    @cached_property
+    def _tolerance(self) -> np.ndarray:
+        return _array(OUT_OF_REACH * self.spread + 2 * self.model.sensor.sqrt())

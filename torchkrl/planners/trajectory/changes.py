@@ -1,0 +1,37 @@
+"""A learned model's change of state, as an expansion in the encoded state and action."""
+
+import torch
+from torch import Tensor
+
+from torchkrl.models.gp_dynamics import GPDynamics
+from torchkrl.models.memory.narx import Narx
+from torchkrl.planners.trajectory.expansion import Expansion
+from torchkrl.spaces import embedded_dims
+
+
+def change_of(dynamics: GPDynamics | Narx, mean: Tensor, scale: Tensor) -> Expansion:
+    """In the frame of this mean and scale."""
+    law = Expansion.of_mean(dynamics.gp)
+    if isinstance(dynamics, GPDynamics):
+        return law.rescaled(mean, scale)
+    lags, size = dynamics.lags, dynamics.lags.space.size
+    actions, angles = len(dynamics.typical_actions), len(lags.space.angles)
+    sources = [*embedded_dims(size, lags.space.angles), *range(size, size + actions)]
+    history = [*range(size, size + actions), *range(lags.uncertain, size)]
+    others = [*range(lags.readings, lags.uncertain), *(history[entry] for entry in lags.tapped)]
+    columns = [*range(lags.readings - angles), *range(size - angles, size + angles)]
+    columns += map(sources.index, others)
+    law = law.rescaled(mean[columns], scale[columns])
+    select = torch.ones_like(mean).diag()[columns]
+    lifted = torch.block_diag(select.new_ones(1, 1), select)
+
+    # Apart from the law, a step only shifts the state, which is linear.
+    points = mean.new_ones(size + actions + lags.readings).diag()
+    shifts = lags.shifted(*points.split([size, actions, lags.readings], 1)) - points[:, :size]
+    linear, entering = shifts[sources].T, shifts[size + actions :].T
+    forms = torch.tensordot(entering, lifted.T @ law.forms @ lifted, 1)
+    forms[:, 0, 0] += linear @ mean
+    forms[:, 0, 1:] += linear * scale / 2
+    forms[:, 1:, 0] += linear * scale / 2
+    precisions, weights = entering @ law.precisions @ select, entering @ law.weights
+    return Expansion(mean, scale, law.centres @ select, precisions, weights, forms)

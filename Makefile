@@ -2,13 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-slow lint
+.PHONY: chips demo test test-slow lint
 
 demo: $(READY)
 	$(BIN)/python -m torchkrl learner=kernel_td kernel=multi_gauss
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 -rsfE
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -q -m slow
@@ -17,6 +17,12 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The compilers and simulators for the firmware's tests, from Debian. Without them those tests skip.
+CHIPS := gcc-arm-none-eabi libnewlib-arm-none-eabi qemu-system-arm gcc-avr avr-libc simavr
+chips:
+	dpkg -s $(CHIPS) >/dev/null 2>&1 || \
+		(apt-get update -q && apt-get install -q -y --no-install-recommends $(CHIPS))
 
 # A venv whose making was cut short has a python and no pip. It is made again.
 $(READY): pyproject.toml constraints.txt

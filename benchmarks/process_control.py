@@ -131,6 +131,7 @@ if __name__ == "__main__":
                 f"  {seed}: {error:.4g}, score {scores[-1]:.3f}, {seconds:.0f} s", *said, flush=True
             )
         print(
-            f"{name}: held {held:.4g}, oracle {best:.4g}, median score {np.median(scores):.3f}, least {min(scores):.3f}",
+            f"{name}: held {held:.4g}, oracle {best:.4g},",
+            f"median score {np.median(scores):.3f}, least {min(scores):.3f}",
             flush=True,
         )

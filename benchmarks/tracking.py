@@ -14,6 +14,7 @@ import torch
 import torchkrl
 from benchmarks.processes import Array, Drum, Heaters, Process, Slide, Spring, Tank, Valve
 from torchkrl.planners.tracking.report import step_measures
+from torchkrl.training.run import Run
 
 PLANTS = {kind.__name__.lower(): kind for kind in (Heaters, Valve, Drum, Slide, Tank, Spring)}
 MOST_MOVE = 0.04
@@ -58,26 +59,24 @@ def best_pid(plant: Process, seeds: range) -> tuple[float, float]:
     return tuple(np.median(runs, 0)[:, 0])
 
 
-def trained(plant: Process, seed: int, **settings: object) -> torchkrl.Policy:
+def trained(plant: Process, seed: int, out: str | None = None, **settings: object) -> Run:
     with tempfile.TemporaryDirectory() as folder:
-        objective = torchkrl.Track(**settings)
-        return torchkrl.train(
-            torchkrl.GPMPC(), plant.log(folder, seed), objective=objective, progress=False
-        )
+        options = {"objective": torchkrl.Track(**settings), "progress": False, "figures": False}
+        return torchkrl.train(torchkrl.GPMPC(), plant.log(folder, seed), out=out, **options)
 
 
-def driven(run: object, plant: Process) -> Callable[[Array, Array], Array]:
-    policy, first = run.policy(), iter([plant.idle])
+def driven(policy: torchkrl.Policy, plant: Process) -> Callable[[Array, Array], Array]:
+    first = iter([plant.idle])
     return lambda seen, wanted: policy.step(seen[0], wanted, applied=next(first, None))
 
 
-def predicted_well(plant: Process, run: object, seed: int) -> tuple[bool, str]:
+def predicted_well(plant: Process, run: Run, seed: int) -> tuple[bool, str]:
     """Whether the report's steps, repeated on the plant, come out as it predicts."""
     steps, length = run.summary["predicted_control"]["steps"], 2 * plant.segment
     right, said = True, ""
     for dim, step in enumerate(steps.values()):
         wanted = np.tile([each["to"] for each in steps.values()], (2 * length, 1))
-        wanted[:length, dim], control = step["from"], driven(run, plant)
+        wanted[:length, dim], control = step["from"], driven(run.policy(), plant)
         true = plant.run(lambda seen, t, c=control, w=wanted: c(seen, w[t]), 2 * length, seed)[0]
         response = (true[length:, 0, dim] - step["from"]) / (step["to"] - step["from"])
         found = step_measures(torch.tensor(response[: length // 2]))
@@ -97,7 +96,7 @@ def follow(plant: Process, seeds: range) -> None:
         started, run = time.process_time(), trained(plant, seed)
         seconds, (errors, actions) = (
             time.process_time() - started,
-            plant.trial(driven(run, plant), seed),
+            plant.trial(driven(run.policy(), plant), seed),
         )
         offset = np.abs(errors[-plant.segment // 4 :].mean(0)).max() / plant.resolution
         right, said = predicted_well(plant, run, seed)
@@ -121,7 +120,7 @@ def limit(plant: Process, seeds: range) -> None:
     for seed in seeds:
         limits = {0: [None, bound] if side > 0 else [bound, None]}
         run = trained(plant, seed, limits=limits, max_move=[most] * len(plant.inputs))
-        errors, actions = plant.trial(driven(run, plant), seed)
+        errors, actions = plant.trial(driven(run.policy(), plant), seed)
         beyond = side * (errors[:, 0, 0] + plant.schedule[:, 0] - bound) / plant.resolution
         pressed = beyond[plant.segment : 2 * plant.segment]
         moves = np.abs(np.diff(actions[:, 0], axis=0, prepend=[plant.idle])).max() / most
@@ -138,7 +137,7 @@ def limit(plant: Process, seeds: range) -> None:
 
 
 def speed(plant: Process, seeds: range) -> None:
-    control, seconds = driven(trained(plant, seeds[0]), plant), []
+    control, seconds = driven(trained(plant, seeds[0]).policy(), plant), []
 
     def timed(seen: Array, wanted: Array) -> Array:
         started = time.perf_counter()
@@ -158,7 +157,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("plants", nargs="+", choices=PLANTS)
-    parser.add_argument("--seed", type=int, default=7100, help="the first")
+    parser.add_argument("--seed", type=int, default=7200, help="the first")
     parser.add_argument("--seeds", type=int, default=10)
     given = parser.parse_args()
     logging.disable()

@@ -40,7 +40,11 @@ def unbroken(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "number", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGTERM, signal.SIGKILL]
+    "number",
+    [
+        *(pytest.param(x, marks=pytest.mark.slow) for x in (signal.SIGINT, signal.SIGTERM)),
+        signal.SIGKILL,
+    ],
 )
 def test_a_signalled_run_resumes_to_the_unbroken_result(number, unbroken, tmp_path):
     overrides = "train.episodes=60 eval.every=3 eval.episodes=2 report.figures=false"

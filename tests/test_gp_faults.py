@@ -103,6 +103,7 @@ def test_a_goal_that_cannot_be_held_is_flagged(tmp_path):
     assert says(run, "settles off its goal: 'T1'")
 
 
+@pytest.mark.slow
 def test_planning_converges_on_two_slow_heaters(tmp_path):
     log = Log(**heater_log(tmp_path / "log.csv"), goal=[45, 35])
     run = train(COARSE, log)

@@ -83,7 +83,6 @@ def test_a_file_as_people_save_it_gives_the_clean_result(read, form):
         (text([NAMES, *([*row[:4], ""] for row in ROWS[1:])]), {}, "'reward' is empty in every"),
         (text(ROWS[:1]), {}, "no rows"),
         (text(ROWS[:5]), {}, "gives 3 transitions"),
-        (text(), {"reward": None}, "one kind of reward"),
         (text(), {"dt": 0.01}, "Set env.dt to 0.25 or more"),
         (text(), {"angles": ["torque"]}, "env.angles"),
     ],

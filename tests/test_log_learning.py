@@ -106,6 +106,7 @@ def test_the_command_line_reports_and_evaluates_elsewhere(cli, tmp_path):
 
 
 @pytest.mark.skipif(not DFKI.is_dir(), reason="needs the DFKI pendulum logs")
+@pytest.mark.slow
 def test_the_model_holds_up_on_a_real_pendulum():
     log = Log(
         path=[DFKI / "energy_shaping.csv", DFKI / "sac.csv"],
@@ -122,3 +123,12 @@ def test_the_model_holds_up_on_a_real_pendulum():
     assert summary["model_rmse"]["position"] <= 0.012
     assert summary["model_rmse"]["velocity"] <= 0.32
     assert all(0.9 <= share <= 0.99 for share in summary["model_coverage"].values())
+
+
+@pytest.mark.parametrize(
+    "reward", [{}, {"goal": 0}, {"reward": "reward", "goal": 0, "tolerance": 1}]
+)
+def test_a_learner_of_a_reward_needs_exactly_one_kind(reward, tmp_path):
+    log = torchkrl.Log(**slider_log(tmp_path / "log.csv"), **reward)
+    with pytest.raises(torchkrl.InputError, match="one kind of reward"):
+        torchkrl.train(torchkrl.GPPolicyIteration(), log)

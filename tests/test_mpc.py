@@ -165,7 +165,7 @@ def test_a_limit_outweighs_the_reward():
     assert 0.7 <= x < 1
 
 
-def test_from_a_log_with_a_safe_action_and_no_export(tmp_path):
+def test_from_a_log_with_a_safe_action_and_no_plain_c(tmp_path):
     log = Log(**slider_log(tmp_path / "log.csv"), goal=0, tolerance=0.1)
     objective = Reward(bridge_steps=0, safe_action=0.25)
     run = train(GPMPC(), log, out=tmp_path / "run", objective=objective)
@@ -173,7 +173,7 @@ def test_from_a_log_with_a_safe_action_and_no_export(tmp_path):
     np.testing.assert_allclose(policy.predict([[-1.5], [0.2]])[0][:, 0], [1, -0.4], atol=0.03)
     policy.step([1.0])
     assert policy.step([np.nan]) == [0.25]
-    with pytest.raises(InputError, match="cannot be exported"):
+    with pytest.raises(InputError, match="--format mcu"):
         torchkrl.export_policy(run.folder, "c", tmp_path / "policy.c", max_features=20)
 
 

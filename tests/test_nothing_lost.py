@@ -192,6 +192,7 @@ gymnasium.register("Preempted-v0", Preempted)
 """
 
 
+@pytest.mark.slow
 def test_a_preempted_submitit_job_goes_on_where_it_stopped(python, tmp_path, monkeypatch, request):
     (tmp_path / "preempted.py").write_text(PREEMPTED)
     monkeypatch.setenv("PYTHONPATH", str(request.path.parent), prepend=os.pathsep)

@@ -19,7 +19,7 @@ QUICK = ["train.transitions=20", "eval.episodes=0", "report.figures=false", "hyd
 
 
 def reason_against(learner, kernel, env):
-    if learner in GP and kernel:
+    if learner in (*GP, "identify") and kernel:
         return "takes no kernel set"
     if learner not in (*GP, "kernel_q") and env in ("gym", "log"):
         return "needs a model"

@@ -91,7 +91,7 @@ def test_the_bridge_follows_what_was_applied(folder):
     policy = torchkrl.load(folder)
     policy.step([0.0])
     assert policy.step([np.nan], applied=[0.6]).item() == pytest.approx(-0.6, abs=0.1)
-    with pytest.raises(InputError, match="applied must be 1 finite"):
+    with pytest.raises(InputError, match="applied must be finite numbers for"):
         policy.step([0.0], applied=[1, 2])
     with pytest.raises(InputError, match="one observation"):
         policy.step([[0.0], [1.0]])

@@ -42,7 +42,7 @@ def test_runs_from_python_are_grouped_by_their_settings(tmp_path):
 
 @pytest.mark.parametrize(
     "launcher",
-    ["submitit_local", *(pytest.param(x, marks=pytest.mark.slow) for x in ("basic", "joblib"))],
+    ["basic", *(pytest.param(x, marks=pytest.mark.slow) for x in ("submitit_local", "joblib"))],
 )
 def test_a_failed_job_is_reported_and_loses_no_other(launcher, python, tmp_path, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")

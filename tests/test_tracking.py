@@ -107,7 +107,7 @@ def test_the_compiled_prediction_and_its_derivatives_are_the_models():
 
 
 def test_it_beats_the_best_pid_and_leaves_no_offset_under_a_load(run):
-    errors, actions = OVEN.trial(tracking.driven(run, OVEN), 1)
+    errors, actions = OVEN.trial(tracking.driven(run.policy(), OVEN), 1)
     error, move = tracking.scores(OVEN, errors, actions)
     assert (
         error < 1.1 * tracking.best_pid(OVEN, range(1, 2))[0]
@@ -209,7 +209,7 @@ def test_the_knob_trades_speed_for_calm(hurry, tmp_path):
     plant, found = Oven(0), []
     for weight in (0.3, 30):
         errors, actions = plant.trial(
-            tracking.driven(tracking.trained(plant, 71, move_weight=weight), plant), 1
+            tracking.driven(tracking.trained(plant, 71, move_weight=weight).policy(), plant), 1
         )
         found.append(tracking.scores(plant, errors, actions))
     assert found[0][0] < found[1][0]

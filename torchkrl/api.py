@@ -169,49 +169,34 @@ def export_policy(
     out: str | Path,
     *,
     max_features: int | None = None,
+    max_bytes: int | None = None,
     replica: int = 0,
     env: Any = None,
 ) -> dict[str, float]:
-    """Write a policy as "c", "onnx" or "torch". Returns what shrinking it cost, if it was shrunk.
+    """Write a policy as "c", "onnx" or "torch", or as "mcu" into `out`.h and `out`.c.
 
-    That cost includes the return on the run's environment, or on `env`, unless evaluation is off.
+    Returns the firmware's size, and what shrinking cost: in the model, and on the run's
+    environment or on `env` unless evaluation is off.
     """
     from torchkrl import export
+    from torchkrl.export.firmware.program import check_name
 
     export.check_format(format)
     if max_features is not None:
         check_count("max_features", max_features, most=2000)
-    if Path(out).is_dir() or Path(out).suffix == ".ckpt":
+    if max_bytes is not None:
+        check_count("max_bytes", max_bytes)
+        if format != "mcu":
+            raise InputError("--max-bytes is for --format mcu. The others take --max-features.")
+    written = [Path(out)]
+    if format == "mcu":
+        check_name(Path(out).name)
+        written = [Path(out).with_suffix(suffix) for suffix in (".h", ".c")]
+    if any(path.is_dir() or path.suffix == ".ckpt" for path in written):
         raise InputError(f"{out} is a folder or a checkpoint. Give --out the name of a new file.")
     opened = Run.open(run, device="cpu")
-    if isinstance(log := opened.env, Log) and Path(out).resolve() in (
-        Path(file).resolve() for file in log.path + log.holdout
-    ):
+    logs = opened.env.path + opened.env.holdout if isinstance(opened.env, Log) else []
+    if {path.resolve() for path in written} & {Path(file).resolve() for file in logs}:
         raise InputError(f"{out} is the run's log. Give --out the name of a new file.")
-    policy = opened.policy(replica)
-    cost: dict[str, float] = {}
-    if not opened.updates:
-        raise InputError(f"{run} has learned nothing yet. Continue it with `torchkrl resume`.")
-    example = torch.zeros(1, 1, policy.task.observations.size, dtype=torch.float64, device="cpu")
-    if policy.controller.initial_state(example).numel():
-        raise InputError(
-            f"A policy of {opened.learner.name} cannot be exported: it keeps a state from step to "
-            "step, which no format carries. Run it in Python, with torchkrl.load(run).step."
-        )
-    small = max_features is None or (
-        hasattr(policy.controller, "options")
-        and opened.learner.feature_counts()[replica] <= max_features
-    )
-    if not small and max_features is not None:
-        student, cost = export.shrink(opened.learner, replica, max_features)
-        other = None if env is None else as_environment(env)
-        episodes = opened.settings.eval_episodes or (Settings.eval_episodes if other else 0)
-        if other and (reason := other.why_no_copies()):
-            logger.warning("The return was not measured. %s", reason)
-        elif episodes and (other or opened.env.is_available()):
-            for name, act in (("return_before", policy.controller), ("return_after", student)):
-                measures = opened.evaluate(episodes, other, act)
-                cost[name] = float(measures["eval_return"])
-        policy = Policy(student, policy.task, policy.device)
-    write_atomically(Path(out), export.render(policy, format))
-    return cost
+    other = None if env is None else as_environment(env)
+    return export.export(opened, format, Path(out), replica, max_features, max_bytes, other)

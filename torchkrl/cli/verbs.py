@@ -112,16 +112,19 @@ def plot(runs: list[str], out: str | None) -> None:
 @verb(
     RUN,
     OTHER_ENV,
-    option("--format", required=True, help="c, onnx or torch"),
+    option("--format", required=True, help="c, mcu, onnx or torch"),
     option("--out", required=True, metavar="PATH"),
     option("--max-features", type=int, metavar="N", help="first shrink the policy to N features"),
+    option("--max-bytes", type=int, metavar="N", help="the flash for mcu; by default 16000"),
     option("--replica", type=int, default=0, metavar="I"),
 )
 def export(run: str, overrides: list[str], **options: Any) -> None:
-    """Write a policy as C99, ONNX or torch.export."""
+    """Write a policy as firmware, C99, ONNX or torch.export."""
     cost = torchkrl.export_policy(run, env=_other_environment(overrides), **options)
-    lines = [f"{name:<14}{value:.5g}" for name, value in cost.items()]
-    print("\n".join([*lines, f"Wrote {options['out']}"]))
+    lines = [f"{name:<13} {value:.6g}" for name, value in cost.items()]
+    print(
+        "\n".join([*lines, f"Wrote {options['out']}" + ".h and .c" * (options["format"] == "mcu")])
+    )
 
 
 @verb(

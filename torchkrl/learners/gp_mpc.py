@@ -104,9 +104,8 @@ class GPMPC(GPLearner):
         super().build()
         self.explorers: list[Agent | None] = [None] * self.replicas
         self.plans: list[Any] = [None] * self.replicas  # The explorers' states.
-        self.forecasts: list[
-            Any
-        ] = []  # Of replica 0: a step, its repeat, and the readings planned.
+        # Of replica 0: a step, its repeat, and the readings planned.
+        self.forecasts: list[Any] = []
         self.steps = 0
 
     @property
@@ -255,6 +254,12 @@ class GPMPC(GPLearner):
         for replica, (agent, plan) in enumerate(zip(self.explorers, self.plans, strict=True)):
             if agent and plan is not None:
                 self.plans[replica] = agent.applied(plan, actions[replica, None])
+
+    def make_room(self, rows: int) -> None:
+        before = self.data.rewards.shape[1]
+        super().make_room(rows)
+        gone = before - self.data.rewards.shape[1]
+        self.forecasts = [[row - gone, *rest] for row, *rest in self.forecasts if row >= gone]
 
     def warm_up(self) -> None:
         super().warm_up()

@@ -26,14 +26,16 @@ def _forecasts_on_log(learner: GPMPC, first: int, last: int) -> list[Any]:
 
 
 def trial(learner: GPMPC) -> Figure:
-    """The end of replica 0's latest trial that has a plan."""
+    """The end of replica 0's latest trial that has a plan, or else of its longest."""
     data, task, forecasts = learner.data.replica(0), learner.task, learner.forecasts
     ends = [-1, *(~data.continues).nonzero()[:, 0].tolist()]
-    rows = [row for row, *_ in forecasts if row <= ends[-1]] or [ends[-1]]
+    longest = ends[1 + int(np.diff(ends).argmax())]
+    rows = [row for row, *_ in forecasts if row <= ends[-1]] or [longest]
     last = min(end for end in ends if end >= rows[-1]) + 1
     first = max(max(end for end in ends if end < rows[-1]) + 1, last - MOST_STEPS)
     shown = [each for each in forecasts if first <= each[0] < last]
     title = "planned at the time" if shown else "what the policy would plan"
+    heading = "the latest trial, which includes exploration" if shown else "the longest trial"
     shown = shown or _forecasts_on_log(learner, first, last)
 
     names = [*task.observations.names, *task.actions.names]
@@ -56,5 +58,5 @@ def trial(learner: GPMPC) -> Figure:
     for panel in axes[len(names) :]:
         panel.set_axis_off()
     axes[0].legend()
-    figure.suptitle("the latest trial, which includes exploration")
+    figure.suptitle(heading)
     return figure

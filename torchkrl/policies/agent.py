@@ -31,7 +31,7 @@ class Agent:
         if self.filter is None:
             return seen
         model = self.filter.model
-        actions = model.typical_actions.expand(len(seen), -1) if actions is None else actions
+        actions = model.typical_actions.expand(seen.shape[0], -1) if actions is None else actions
         return model.lags.at_rest(seen, actions)
 
     def _parts(self, memory: Memory) -> tuple[Tensor, Controls, Belief, Memory]:

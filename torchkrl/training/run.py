@@ -147,6 +147,8 @@ class Run:
         self.findings = self.learner.findings(lambda: self.source.held_out(self.device))
         said = self.learner.warnings(self.findings) + self.source.warnings()
         self.findings["warnings"] = said + self.not_evaluated
+        if isinstance(self.env, Log) and self.env.time is not None:
+            self.findings["sample_time"] = self.env.sample_time
         if self._curve_episodes < (episodes := self.eval_episodes):
             self.findings |= {name: x.tolist() for name, x in self.evaluate(episodes).items()}
 

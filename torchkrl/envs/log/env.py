@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
 from torchkrl.components import UNSTORED
@@ -104,8 +103,12 @@ class Log(Layout, Environment):
         return self._reading[:2]
 
     @cached_property
-    def _reading(self) -> tuple[Transitions, Transitions | None, Float[Tensor, "row action"]]:
-        """`recorded`, and the actions of `path` as they were logged, before any resampling."""
+    def sample_time(self) -> float | None:
+        return self._reading[3]
+
+    @cached_property
+    def _reading(self) -> tuple[Transitions, Transitions | None, Tensor, float | None]:
+        """`recorded`, the actions of `path` before any resampling, and the step."""
         from torchkrl.envs.log import pairing, rows, table  # pandas is slow to import.
 
         paths = [Path(file) for file in self.path + self.holdout]
@@ -126,6 +129,7 @@ class Log(Layout, Environment):
             self._joined(each[:count], "path"),
             self._joined(each[count:], "holdout") if self.holdout else None,
             torch.cat([torch.from_numpy(file.applied) for file in files[:count]]),
+            dt,
         )
 
     def _joined(self, parts: list[Transitions], key: str) -> Transitions:
@@ -148,7 +152,7 @@ class Log(Layout, Environment):
 
     @cached_property
     def _actions(self) -> Actions:
-        learned, _, logged = self._reading
+        learned, _, logged, _ = self._reading
         unset: list[Any] = [None] * len(self.action)
         low, high = (list(limits or unset) for limits in (self.action_low, self.action_high))
         switched = []

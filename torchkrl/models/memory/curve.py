@@ -15,8 +15,8 @@ SEGMENTS = 11
 
 def _interpolated(points: Controls, xs: Tensor, ys: Tensor) -> tuple[Controls, Controls]:
     """Values and slopes. The outer segments go on beyond the ends."""
-    columns = points.reshape(-1, len(xs)).T.contiguous()
-    segment = (torch.searchsorted(xs, columns) - 1).clamp(0, xs.shape[1] - 2)
+    columns = points.reshape(-1, len(xs)).T
+    segment = (columns[..., None] > xs[:, None, 1:-1]).sum(2)
     slopes = (ys.diff() / xs.diff()).gather(1, segment)
     values = ys.gather(1, segment) + slopes * (columns - xs.gather(1, segment))
     return values.T.reshape(points.shape), slopes.T.reshape(points.shape)

@@ -62,8 +62,8 @@ class History:
                 f"learner.memory={memory}. Give more, or longer stretches."
             )
 
-    def _searched(self, series: Series, curves: bool = True) -> Iterable[Lags]:
-        return structures(self.none, series, self.feedthrough, curves)
+    def _searched(self, series: Series, thorough: bool = True) -> Iterable[Lags]:
+        return structures(self.none, series, self.feedthrough, thorough)
 
     def identify(
         self, memory: int | str, centres: int, one_step: GPDynamics | None = None
@@ -79,7 +79,7 @@ class History:
     def tested(self, model: Narx, search: bool) -> selection.Chosen:
         """Beside a linear law of the same structure, or of the best that a `search` finds."""
         rivals = (
-            partial(self._searched, curves=False)
+            partial(self._searched, thorough=False)
             if search
             else lambda _: [replace(model.lags, curve=None)]
         )

@@ -86,7 +86,7 @@ class KalmanFilter:
         spread = self.model.spread.clone()
         spread[self.model.lags.readings :] *= unrest**2
         load = states[:, :0] if load is None else load
-        variance = torch.cat([spread.expand(len(states), -1), 0 * load + load_variance], 1)
+        variance = torch.cat([spread.expand(states.shape[0], -1), 0 * load + load_variance], 1)
         return Belief(states, load, variance.diag_embed())
 
     def predict(self, belief: Belief, actions: Controls, weights: Weights | None = None) -> Belief:

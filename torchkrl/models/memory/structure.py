@@ -162,8 +162,13 @@ class Search:
         return few and actions.choices is None and min(levels) > 3
 
 
-def structures(none: Lags, series: Series, feedthrough: list[int], curves: bool) -> Iterator[Lags]:
-    """From simple to complex, each with its likeliest dead times. The first has no memory."""
+def structures(
+    none: Lags, series: Series, feedthrough: list[int], thorough: bool
+) -> Iterator[Lags]:
+    """From simple to complex, each with its likeliest dead times. The first has no memory.
+
+    Only a `thorough` search tries curves, and orders above 2.
+    """
     yield none
     search = Search(none, series, feedthrough)
     if not search.affordable(none):
@@ -175,8 +180,8 @@ def structures(none: Lags, series: Series, feedthrough: list[int], curves: bool)
     second = search.timed(lags)
     yield from search.stored(second.lags)
     yield second.lags
-    yield from search.higher(second.lags, MOST_ORDER)
-    if not (curves and search.may_be_curved()):
+    yield from search.higher(second.lags, MOST_ORDER if thorough else 2)
+    if not (thorough and search.may_be_curved()):
         return
     bent = search.curved(second)
     if second.deviance - bent.deviance < CURVE_GAIN * second.used.sum():

@@ -29,6 +29,8 @@ MOVE_WEIGHTS, LOAD_STEPS = (
     (0.02, 0.06, 0.2, 0.7, 3.0, 20.0, 200.0),
     (2.0, 3.0, 4.5, 7.0, 12.0, 24.0),
 )
+# A trial's step is about so many times the noise, or its settling could not be seen.
+STEP_NOISES = 100
 # At rest, the mean move may be this share of the range.
 MOST_CHATTER = 0.02
 # Controllers are tuned on the model, on a stronger and later plant, and on a weaker one.
@@ -45,17 +47,18 @@ def _horizon(model: Narx, middle: Tensor, spread: Tensor) -> int:
     return dead_time + min(max(steps - dead_time, HORIZONS[0]), HORIZONS[1])
 
 
-def _trials(loop: TrackingLoop, seen: Tensor) -> Trials:
-    """Steps of one spread, to the first setpoints and from the side of the data's middle."""
+def trials_for(loop: TrackingLoop, seen: Tensor) -> Trials:
+    """Steps of one or two spreads, to the first setpoints from the side of the data's middle."""
     tracker, middle, size = loop.tracker, seen.mean(0), len(loop.setpoints)
     least, most = tracker.limits.bounds(seen.device)
     low, high = seen[:, :size].aminmax(dim=0)
     goal = loop.setpoints.where(loop.setpoints.isfinite(), middle[:size] + tracker.spread / 2)
     goal = goal.where(tracker.weights > 0, middle[:size]).clamp(low, high).clamp(least, most)
     starts = torch.cat([goal, middle[size:]]).repeat(len(loop.outputs), 1)
+    sizes = (STEP_NOISES * tracker.model.sensor.sqrt()).clamp(tracker.spread, 2 * tracker.spread)
     for row, dim in enumerate(loop.outputs):
-        options = goal[dim] + tracker.spread[dim] * tensor([-1.0, 1.0], seen.device)
-        options = options.clamp(least[dim], most[dim])
+        options = goal[dim] + sizes[dim] * tensor([-1.0, 1.0], seen.device)
+        options = options.clamp(low[dim], high[dim]).clamp(least[dim], most[dim])
         merit = (options - goal[dim]).abs() * 2 - (options - middle[dim]).abs()
         starts[row, dim] = options[merit.argmax()]
     return Trials(tracker, starts, goal, max(3 * tracker.horizon // 2, 40))
@@ -106,7 +109,7 @@ def design(
     reach[list(space.angles)] = math.inf
     known = Space(task.observations.names, (low - reach).tolist(), (high + reach).tolist())
     loop = TrackingLoop(KalmanFilter(model), tracker, known, list(goal.outputs), setpoints)
-    trials, plants = _trials(loop, seen), perturbed(model)
+    trials, plants = trials_for(loop, seen), perturbed(model)
 
     def tuned(move_weight: Tensor, steps: Tensor) -> TrackingLoop:
         """A load that drifts this fast is told from the two noises in about so many steps."""

@@ -43,6 +43,25 @@ def _array(tensor: Tensor) -> np.ndarray:
     return np.array(tensor.cpu().numpy(), order="C")
 
 
+def law_of(model: Narx) -> Any:
+    """As arrays, for a compiled solver."""
+    from torchkrl.planners.tracking import numba_solver as solver
+
+    gp, lags = model.gp, model.lags
+    law, angles, count = Expansion.of_mean(gp), lags.encoding.space.angles, len(lags.dead_times)
+    centres = len(law.centres) * bool(gp.prior.signal.max() > NO_SIGNAL)
+    trend = torch.cat([law.forms[:, 0, :1], 2 * law.forms[:, 0, 1:]], 1)
+    shapes = law.centres[:centres].T, law.precisions, law.weights[:, :centres], trend
+    sources = [*embedded_dims(lags.readings, angles), *range(lags.readings, lags.uncertain)]
+    functions, lines = np.full(len(sources), solver.STRAIGHT), lags.readings - len(angles)
+    functions[lines : lags.readings] = solver.COSINE
+    functions[lags.readings : lags.readings + len(angles)] = solver.SINE
+    delays, inputs = np.divmod(lags.tapped, count)
+    numbers: list[Any] = [*map(_array, (law.mean, law.scale, *shapes)), np.array(sources)]
+    numbers += [functions, inputs, delays, np.array(lags.poles, float), lags.measured, count]
+    return solver.Law(*numbers)
+
+
 @record("tracker")
 class Tracker:
     """Minimises squared errors, in units of `spread`, plus `move_weight` times squared moves.
@@ -60,12 +79,13 @@ class Tracker:
     limits: Space
     max_move: Float[Tensor, "action"]
     move_weight: Float[Tensor, "*point"]
+    blocks: int = MOST_BLOCKS
 
     @cached_property
     def ends(self) -> np.ndarray:
         """Of the blocks. Actions that the dead time keeps from acting are not planned."""
         last = max((self.horizon - max(self.model.lags.dead_times)) // 2, 1)
-        count = min(int(np.log(last) / np.log(GROWTH)) + 1, MOST_BLOCKS - 1)
+        count = min(int(np.log(last) / np.log(GROWTH)) + 1, self.blocks - 1)
         ends = np.maximum(np.geomspace(1, last, count).round(), np.arange(count) + 1)
         return np.append(ends[ends < self.horizon], self.horizon).astype(np.int64)
 
@@ -78,25 +98,14 @@ class Tracker:
         """The law and the goal, for the compiled solver."""
         from torchkrl.planners.tracking import numba_solver as solver
 
-        gp, lags, (low, high) = self.model.gp, self.model.lags, self.bounds
-        law, angles, count = Expansion.of_mean(gp), lags.encoding.space.angles, len(lags.dead_times)
-        centres = len(law.centres) * bool(gp.prior.signal.max() > NO_SIGNAL)
-        trend = torch.cat([law.forms[:, 0, :1], 2 * law.forms[:, 0, 1:]], 1)
-        shapes = law.centres[:centres].T, law.precisions, law.weights[:, :centres], trend
-        sources = [*embedded_dims(lags.readings, angles), *range(lags.readings, lags.uncertain)]
-        functions, lines = np.full(len(sources), solver.STRAIGHT), lags.readings - len(angles)
-        functions[lines : lags.readings] = solver.COSINE
-        functions[lags.readings : lags.readings + len(angles)] = solver.SINE
-        delays, inputs = np.divmod(lags.tapped, count)
-        steps = gp.target_scale.where(gp.target_scale > 0, 1.0)
-        by_reading = self.spread, self.weights, *self.limits.bounds(low.device), steps
-        numbers: list[Any] = [*map(_array, (law.mean, law.scale, *shapes)), np.array(sources)]
-        numbers += [functions, inputs, delays, np.array(lags.poles, float), lags.measured, count]
-        goal: list[Any] = [self.ends, *map(_array, (low, high - low, *by_reading)), ITERATIONS]
-        return solver.Law(*numbers), solver.Goal(*goal)
+        scale, (low, high) = self.model.gp.target_scale, self.bounds
+        by_reading = self.spread, self.weights, *self.limits.bounds(low.device)
+        arrays = map(_array, (low, high - low, *by_reading, scale.where(scale > 0, 1.0)))
+        goal: list[Any] = [self.ends, *arrays, ITERATIONS]
+        return law_of(self.model), solver.Goal(*goal)
 
     @cached_property
-    def _shifted(self) -> np.ndarray:
+    def shifted(self) -> np.ndarray:
         """The block of the last plan that each block starts in, one step on."""
         starts = np.append(0, self.ends[:-1])
         return np.searchsorted(self.ends, starts + 1, "right").clip(max=len(starts) - 1)
@@ -138,7 +147,7 @@ class Tracker:
         moves = _array(torch.stack(torch.broadcast_tensors(*columns), 2))
         states, loads, asked, rests = map(_array, (belief.states, belief.load, setpoints, rest))
         wanted = asked.clip(goal.least, goal.most)
-        plans = _array(plan).reshape(len(plan), len(self.ends), -1)[:, self._shifted]
+        plans = _array(plan).reshape(len(plan), len(self.ends), -1)[:, self.shifted]
         plans = np.ascontiguousarray(plans).reshape(len(plan), -1)
         paths = solver.optimise(law, goal, states, loads, wanted, moves, plans)
         drifts = solver.equilibria(law, goal, states, loads, wanted, goal.weights, rests)
@@ -146,7 +155,7 @@ class Tracker:
         rests = np.where(lost, np.hstack([wanted, plans[:, : len(low)]]), rests)
 
         # A noisy load estimate can spoil either test, but seldom both.
-        misses = np.abs(np.stack([rests[:, :size], paths[:, -1]]) - asked) > self._tolerance
+        misses = np.abs(np.stack([rests[:, :size], paths[:, -1]]) - asked) > self.tolerance
         short, still = (misses & (goal.weights > 0)).any(2)
         unreachable = (short | (drifts > OUT_OF_REACH)) & still
         plan, rest, unreachable, path = (
@@ -156,5 +165,5 @@ class Tracker:
         return Decision(actions, plan, rest, unreachable, path)
 
     @cached_property
-    def _tolerance(self) -> np.ndarray:
+    def tolerance(self) -> np.ndarray:
         return _array(OUT_OF_REACH * self.spread + 2 * self.model.sensor.sqrt())

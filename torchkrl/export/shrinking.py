@@ -45,47 +45,67 @@ def shrink(learner: Learner, replica: int, most: int) -> tuple[Controller, dict[
     teacher, chart = learner.controller(replica), learner.chart(replica)
     if chart is None:
         raise InputError("This run has no trained policy to shrink. Resume it first.")
-    actions = learner.task.actions
-    options = getattr(teacher, "options", actions.options(0, "cpu") if actions.choices else None)
-    outputs = actions.size if options is None else len(options)
-    if most < outputs:
-        raise InputError(
-            f"This policy has {outputs} outputs, so --max-features must be that or more."
-        )
+    streams = Streams.seeded(0, 1)
+    starts = typical(chart, streams, "fit", STATES)
+    task, options = learner.task, getattr(teacher, "options", None)
+    imitation = Imitation(task.observations, task.actions, starts, most, options)
 
     def label(points: Observations) -> Tensor:
         return torch.cat([teacher(part[None])[0] for part in points.split(256)])
 
-    streams = Streams.seeded(0, 1)
-    starts = _typical(chart, streams, "fit", STATES)
-    held_out = _typical(chart, streams, "test", STATES // 4)
-    states, chosen = starts, label(starts)
-    scaling = _scaling(learner.task.observations, starts)
-    probes = _probes(chart, streams)
+    held_out = typical(chart, streams, "test", STATES // 4)
+    states, chosen, probes = starts, label(starts), _probes(chart, streams)
     for number in range(ROUNDS + 1):
-        bounds = Bounds(states, scaling.angles)
-        gaps, nearest = _gaps(bounds(probes), states, scaling)
-        targets = _targets(torch.cat([chosen, chosen[nearest]]), actions, options)
-        expansion = _fit(scaling, torch.cat([states, gaps]), targets, most)
-        student = Confined(
-            SparseActions(expansion, *actions.bounds("cpu"))
-            if options is None
-            else GreedyQ(expansion, options),
-            bounds,
-        )
+        student = imitation.fitted(states, chosen, probes)
         if chart.move is None or number == ROUNDS:
             break
         reached = _reached(student, chart.move, starts.roll(7 * number, 0))
         states, chosen = torch.cat([states, reached]), torch.cat([chosen, label(reached)])
-
-    errors = student(held_out[None])[0] - label(held_out)
-    cost = {"features": float(expansion.mask.sum())}
-    if options is None:
-        return student, cost | {"action_rmse": float(errors.square().mean().sqrt())}
-    return student, cost | {"same_action": float((errors == 0).all(1).double().mean())}
+    return student, imitation.cost(student, held_out, label(held_out))
 
 
-def _typical(chart: Chart, streams: Streams, purpose: str, count: int) -> Observations:
+class Imitation:
+    """Fits of at most `most` features to actions, on points of `space` that are like `sample`."""
+
+    def __init__(
+        self,
+        space: Space,
+        actions: Actions,
+        sample: Observations,
+        most: int,
+        options: Tensor | None = None,
+    ) -> None:
+        if options is None and actions.choices:
+            options = actions.options(0, "cpu")
+        if most < (outputs := actions.size if options is None else len(options)):
+            raise InputError(
+                f"This policy has {outputs} outputs, so --max-features must be that or more."
+            )
+        self.actions, self.options, self.most = actions, options, most
+        self.scaling = _scaling(space, sample)
+
+    def fitted(
+        self, states: Observations, chosen: Tensor, probes: Observations | None = None
+    ) -> Confined:
+        bounds = Bounds(states, self.scaling.angles)
+        if probes is not None:
+            gaps, nearest = _gaps(bounds(probes), states, self.scaling)
+            states, chosen = torch.cat([states, gaps]), torch.cat([chosen, chosen[nearest]])
+        targets = _targets(chosen, self.actions, self.options)
+        expansion = _fit(self.scaling, states, targets, self.most)
+        if self.options is None:
+            return Confined(SparseActions(expansion, *self.actions.bounds("cpu")), bounds)
+        return Confined(GreedyQ(expansion, self.options), bounds)
+
+    def cost(self, student: Confined, states: Observations, chosen: Tensor) -> dict[str, float]:
+        errors = student(states[None])[0] - chosen
+        cost = {"features": float(student.controller.expansion.mask.sum())}
+        if self.options is None:
+            return cost | {"action_rmse": float(errors.square().mean().sqrt())}
+        return cost | {"same_action": float((errors == 0).all(1).double().mean())}
+
+
+def typical(chart: Chart, streams: Streams, purpose: str, count: int) -> Observations:
     """Draws near the chart's `typical` points, or else from all over its box."""
     space = chart.space
     if chart.typical is None:
@@ -148,7 +168,9 @@ def _fit(scaling: Scaling, states: Observations, targets: Tensor, most: int) -> 
     weights = EGD()(columns, targets.T, penalty=norms, max_active=each, lambda_ratio=1e-4).weights
     for output, target in enumerate(targets.T):
         used = weights[output] != 0
-        weights[output, used] = _saturating_fit(columns[:, used], target)
+        weights[output, used] = saturating_fit(
+            columns[:, used], target, target.sign() * (target.abs() >= 1 - 1e-9)
+        )
     owners = torch.arange(outputs, device=states.device).repeat_interleave(columns.shape[1])
     features = Features(
         offered.centres.repeat(1, outputs, 1), offered.kinds.repeat(1, outputs), owners[None]
@@ -157,8 +179,8 @@ def _fit(scaling: Scaling, states: Observations, targets: Tensor, most: int) -> 
     return expansion
 
 
-def _saturating_fit(columns: Tensor, target: Tensor) -> Tensor:
-    """Least squares in which passing a limit that the target is at costs nothing.
+def saturating_fit(columns: Tensor, target: Tensor, sides: Tensor) -> Tensor:
+    """Least squares in which passing a target costs nothing to its side, if that is 1 or -1.
 
     That lets smooth features switch sharply, as good controllers do.
     """
@@ -168,6 +190,6 @@ def _saturating_fit(columns: Tensor, target: Tensor) -> Tensor:
         gram.diagonal().add_(RIDGE * len(columns))
         solved = torch.linalg.solve(gram, columns[counted].T @ target[counted])
         weights = solved if weights is None else (weights + solved) / 2
-        counted = (target.abs() < 1 - 1e-9) | (columns @ weights * target < 1)
+        counted = (sides == 0) | ((columns @ weights - target) * sides < 0)
     assert weights is not None
     return weights

@@ -1,0 +1,273 @@
+"""`--format mcu`, and the exports of controllers with a state."""
+
+import subprocess
+from dataclasses import dataclass, replace
+
+import gymnasium
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+import torch
+from cases import CASES
+from chips import STRICT, CortexM4, Host, avr_selftest, missing
+from stored_runs import STORED
+from test_tracking import LIMIT, MOVE, OVEN, QUIET, Oven, drive
+
+import torchkrl
+from benchmarks import tracking
+from benchmarks.processes import Spring, Valve
+from torchkrl import GPMPC, InputError, PolicyStatus, Track
+
+NO_ARM, NO_AVR = missing("arm-none-eabi-gcc", "qemu-system-arm"), missing("avr-gcc", "simavr")
+needs_arm = pytest.mark.skipif(bool(NO_ARM), reason=f"`make chips` installs {NO_ARM}")
+needs_avr = pytest.mark.skipif(bool(NO_AVR), reason=f"`make chips` installs {NO_AVR}")
+
+
+def exported(run, folder, **options):
+    return torchkrl.export_policy(run, "mcu", folder / "controller", **options)
+
+
+def stored(name):
+    return STORED / "format2" / f"{name}.ckpt"
+
+
+@pytest.fixture
+def briefly(monkeypatch, hurry):
+    hurry()
+    for name, value in {
+        "shrinking.ROUNDS": 0,
+        "shrinking.STATES": 400,
+        "shrinking.CENTRES": 60,
+        "distil.ROUNDS": 2,
+        "small.STEPS": 5,
+    }.items():
+        monkeypatch.setattr(f"torchkrl.export.{name}", value)
+    monkeypatch.setattr("torchkrl.export.exporting._returns", lambda *_: {})
+
+
+@pytest.fixture(scope="module")
+def oven(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("oven")
+    log = OVEN.log(folder, 70)
+    pd.read_csv(log.path[0]).assign(time=lambda rows: rows.index / 4).to_csv(
+        log.path[0], index=False
+    )
+    objective = Track(
+        setpoint=[40], limits={"air": [None, LIMIT]}, max_move=[MOVE], safe_action=[0]
+    )
+    torchkrl.train(GPMPC(), replace(log, time="time"), objective=objective, out=folder, **QUIET)
+    return folder, exported(folder, folder)
+
+
+def test_the_tracker_follows_as_pythons_does_and_its_header_describes_it(oven):
+    folder, cost = oven
+    python, ours = (
+        OVEN.trial(tracking.driven(x, OVEN), 1)[0] for x in (torchkrl.load(folder), Host(folder))
+    )
+    assert np.abs(ours).mean() == pytest.approx(np.abs(python).mean(), rel=0.03)
+    assert abs(ours[-20:].mean()) < OVEN.noise
+    assert cost["model_error_after"] == pytest.approx(cost["model_error_before"], rel=0.05)
+    text = (folder / "controller.h").read_text()
+    assert "controller_SAMPLE_TIME 0.25f" in text
+    assert "observation[0]: air, trained from" in text
+
+
+@pytest.mark.parametrize("flags", [(), ("-O3", "-ffast-math")])
+def test_limits_and_bad_readings_are_handled_as_in_python(oven, flags):
+    faults = {60: np.nan, 61: np.inf, 70: -9999.0, **dict.fromkeys(range(90, 96), np.nan)}
+    setpoints, firmware = [50] * 130 + [70] * 60 + [12] * 70, Host(oven[0], *flags)
+    python, ours = (
+        drive(policy, setpoints, lambda seen, time: [faults.get(time, seen[0])])
+        for policy in (torchkrl.load(oven[0]), firmware)
+    )
+    assert ours[2] == python[2]
+    # With its fixed iterations, the chip takes a few steps longer to undo a wild reading's plan.
+    assert (abs(ours[0] - python[0]) < np.where(abs(np.arange(260) - 78) < 5, 4, 1)).all()
+    assert ours[0].max() < LIMIT + 2 * OVEN.noise
+    moves = np.abs(np.diff(ours[1], prepend=0))
+    assert np.delete(moves, 93).max() <= MOVE < moves[93]
+    assert firmware.selftest() == 0
+    assert np.isfinite(firmware.step([30], [np.nan])).all()
+    assert firmware.status == 5
+
+
+@dataclass
+class OvenWithElement(Oven):
+    outputs = ("element", "air")
+
+
+def test_a_limit_on_a_reading_with_no_setpoint_holds_in_python_and_in_firmware(hurry, tmp_path):
+    hurry()
+    plant = OvenWithElement(0)
+    run = tracking.trained(plant, 73, tmp_path, outputs="air", limits={"element": [None, 55]})
+    exported(tmp_path, tmp_path)
+    for policy in (run.policy(), Host(tmp_path)):
+        true = plant.run(lambda seen, t, p=policy: p.step(seen[0], [50 if t < 60 else 65]), 130, 1)[
+            0
+        ][:, 0]
+        assert 54 < true[:60, 0].max() <= true[:, 0].max() < 55 + 2 * plant.noise
+        np.testing.assert_allclose(true[[59, -1], 1], [50, 55], atol=0.3)
+        assert policy.status == PolicyStatus.UNREACHABLE
+    with pytest.raises(InputError, match="no setpoint"):
+        torchkrl.export_policy(tmp_path, "torch", tmp_path / "p.pt2")
+
+
+@pytest.mark.parametrize("plant", [Valve(3), Spring()], ids=str)
+@pytest.mark.slow
+def test_a_curve_and_a_law_that_bends_come_along(plant, tmp_path):
+    run = tracking.trained(plant, 72, out=tmp_path)
+    exported(tmp_path, tmp_path)
+    python, ours = (
+        plant.trial(tracking.driven(x, plant), 1)[0] for x in (run.policy(), Host(tmp_path))
+    )
+    assert np.abs(ours).mean() < 1.1 * np.abs(python).mean()
+    assert abs(ours[-20:].mean()) < plant.noise
+    assert Host(tmp_path).selftest() == 0
+
+
+@needs_arm
+def test_on_a_cortex_m4_it_is_within_what_the_export_said(oven):
+    folder, cost = oven
+    with CortexM4(folder) as chip:
+        ours, host = (OVEN.trial(tracking.driven(x, OVEN), 1)[0] for x in (chip, Host(folder)))
+        assert chip.selftest() == 0
+    np.testing.assert_allclose(ours, host, atol=0.02)
+    assert chip.variables == 0
+    assert chip.flash <= cost["flash_bytes"] < 2 * chip.flash
+    assert chip.ram <= cost["ram_bytes"] < 2 * chip.ram
+    assert cost["operations"] < chip.instructions < 12 * cost["operations"]
+
+
+@pytest.mark.parametrize("name", [*(name.replace(" ", "_") for name in CASES), "gp_mpc_memory"])
+def test_every_learner_exports_within_a_budget_and_passes_its_self_test(name, briefly, tmp_path):
+    budget = 8000 if name == "gp_mpc_memory" else 4000
+    cost = exported(stored(name), tmp_path, max_bytes=budget)
+    assert cost["flash_bytes"] <= budget
+    assert Host(tmp_path).selftest() == 0
+    if not NO_ARM:
+        with CortexM4(tmp_path) as chip:
+            assert chip.selftest() == 0
+            chip.step(np.zeros(chip.sizes[0]))
+        assert chip.flash <= cost["flash_bytes"]
+        assert chip.ram <= cost["ram_bytes"]
+
+
+def test_a_wrong_table_fails_the_self_test(briefly, tmp_path):
+    exported(stored("gp_online"), tmp_path)
+    source = tmp_path / "controller.c"
+    source.write_text(source.read_text().replace("AT(weights, feature)", "-AT(weights, feature)"))
+    assert Host(tmp_path).selftest() != 0
+
+
+def test_a_policy_with_a_model_bridges_a_lost_reading(briefly, tmp_path):
+    exported(stored("gp_online"), tmp_path)
+    env, whole, lossy = gymnasium.make("Pendulum-v1"), Host(tmp_path), Host(tmp_path)
+    seen, statuses = env.reset(seed=0)[0], []
+    for step in range(6):
+        action, ours = whole.step(seen), lossy.step(seen if step < 2 else [*seen[:2], np.nan])
+        statuses.append(lossy.status)
+        assert step != 2 or abs(action - ours) < 0.2
+        seen = env.step(action)[0]
+    assert statuses == [0, 0, *[PolicyStatus.BRIDGED] * 3, PolicyStatus.NO_READING]
+    lossy.step([1, 0, 1e6])
+    assert lossy.status == PolicyStatus.OUTSIDE_DATA
+
+
+@needs_avr
+def test_the_self_test_passes_on_an_atmega_with_its_tables_in_flash(briefly, oven, tmp_path):
+    exported(stored("gp_online"), tmp_path, max_bytes=4000)
+    for folder in (tmp_path, oven[0]):
+        result, static_ram = avr_selftest(folder)
+        assert (result, static_ram < 40) == (0, True)
+
+
+def test_two_controllers_link_into_one_cpp_program_whatever_their_columns(briefly, oven, tmp_path):
+    name = 'x */ "oops" /* \\'
+    rows = np.random.default_rng(0).uniform(-1, 1, (60, 2))
+    rows[1:, 0] = 0.3 * rows[:-1, 1].cumsum()
+    pd.DataFrame(rows, columns=[name, "u??/"]).to_csv(tmp_path / "log.csv", index=False)
+    log = torchkrl.Log(path=tmp_path / "log.csv", state=name, action="u??/", goal=0, tolerance=1)
+    torchkrl.train(torchkrl.GPPolicyIteration(iterations=2), log, out=tmp_path / "run", **QUIET)
+    cost = torchkrl.export_policy(tmp_path / "run", "mcu", tmp_path / "odd")
+    assert cost["model_return_after"] == pytest.approx(cost["model_return_before"], rel=0.1)
+    (tmp_path / "main.cpp").write_text(
+        '#include "odd.h"\n#include "controller.h"\n'
+        "int main() { return odd_selftest() + controller_selftest(); }\n"
+    )
+    sources = ["-x", "c++", "main.cpp", "odd.c", oven[0] / "controller.c"]
+    subprocess.run(
+        ["c++", *STRICT, "-I", oven[0], *sources, "-o", "both"], cwd=tmp_path, check=True
+    )
+    subprocess.run([tmp_path / "both"], check=True)
+
+
+@pytest.mark.parametrize(
+    ("format", "name", "options", "message"),
+    [
+        ("mcu", "a-b", {}, "names the C functions"),
+        ("mcu", 'x".h', {}, "names the C functions"),
+        ("mcu", "fine", {"max_bytes": 3000}, "Raise --max-bytes"),
+        ("c", "p.c", {}, "Use --format mcu"),
+        ("onnx", "p.onnx", {"max_bytes": 9000}, "is for --format mcu"),
+    ],
+)
+def test_what_cannot_be_exported_is_refused(oven, tmp_path, format, name, options, message):
+    with pytest.raises(InputError, match=message):
+        torchkrl.export_policy(oven[0], format, tmp_path / name, **options)
+    assert not list(tmp_path.iterdir())
+
+
+def stepping(path):
+    """A function of the file's inputs but for the state, which it keeps."""
+    if path.suffix == ".onnx":
+        session = onnxruntime.InferenceSession(path)
+        names, size = [x.name for x in session.get_inputs()], session.get_inputs()[-1].shape[1]
+
+        def call(*parts):
+            return session.run(["action", "next_state"], dict(zip(names, parts, strict=True)))
+    else:
+        program = torch.export.load(path)
+        module, size = program.module(), program.example_inputs[0][-1].shape[1]
+
+        def call(*parts):
+            return [part.numpy() for part in module(*map(torch.tensor, parts))]
+
+    state = np.zeros((1, size))
+
+    def step(*parts):
+        nonlocal state
+        action, state = call(*(np.array(part, float).reshape(1, -1) for part in parts), state)
+        return action[0]
+
+    return step
+
+
+FILES = [("torch", "p.pt2"), pytest.param("onnx", "p.onnx", marks=pytest.mark.slow)]
+
+
+@pytest.mark.parametrize(("format", "name"), FILES)
+def test_other_formats_carry_a_distilled_tracker_and_its_state(
+    oven, tmp_path, caplog, format, name
+):
+    cost = torchkrl.export_policy(oven[0], format, tmp_path / name)
+    assert "distilled" in caplog.text
+    assert cost["model_error_after"] < 1.25 * cost["model_error_before"]
+    step = stepping(tmp_path / name)
+    assert np.isnan(step([np.nan], [40])).all()
+    errors, actions = OVEN.trial(step, 1)
+    assert abs(errors[-20:].mean()) < OVEN.noise
+    assert np.abs(np.diff(actions, axis=0, prepend=0)).max() <= MOVE
+
+
+@pytest.mark.parametrize(("format", "name"), FILES)
+def test_other_formats_carry_a_filter_as_the_firmware_does(briefly, tmp_path, format, name):
+    torchkrl.export_policy(stored("gp_mpc_memory"), format, tmp_path / name, max_features=30)
+    exported(stored("gp_mpc_memory"), tmp_path, max_features=30)
+    step, firmware, x = stepping(tmp_path / name), Host(tmp_path), 0.9
+    firmware.call(3, action=[0])
+    for _ in range(8):
+        action = step([x])
+        np.testing.assert_allclose(firmware.step([x]), action, atol=0.01)
+        x += 0.3 * action[0]
+    assert abs(x) < 0.3

@@ -1,0 +1,144 @@
+"""From a run to exported files, and the figures that say what that cost."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchkrl.envs import Environment, Log
+from torchkrl.errors import InputError
+from torchkrl.export.firmware.files import assemble, header
+from torchkrl.export.formats import render, render_tracker
+from torchkrl.export.linear_tracker import LinearTracker
+from torchkrl.export.small import Small, made_small, model_error
+from torchkrl.planners.tracking.design import trials_for
+from torchkrl.planners.tracking.trials import driven_by
+from torchkrl.policies import Controller, Policy
+from torchkrl.training.folder import write_atomically
+from torchkrl.training.run import Run
+from torchkrl.training.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+# Half of an ATmega328P's flash.
+MAX_BYTES = 16_000
+# More features take long to choose, and add little. A planner gets the second by default.
+MOST_FEATURES, PLANNER_FEATURES = 800, 400
+# Of the program besides its features, by the parts that it has. It is checked on the result.
+FIRST_GUESS = 2400
+
+
+def _returns(
+    run: Run, replica: int, small: Controller, env: Environment | None
+) -> dict[str, float]:
+    """On `env` or the run's own environment, unless evaluation is off."""
+    episodes = run.settings.eval_episodes or (Settings.eval_episodes if env else 0)
+    if env and (reason := env.why_no_copies()):
+        logger.warning("The return was not measured. %s", reason)
+    elif episodes and (env or run.env.is_available()):
+        both = {"return_before": run.learner.controller(replica), "return_after": small}
+        return {
+            key: float(run.evaluate(episodes, env, x)["eval_return"]) for key, x in both.items()
+        }
+    return {}
+
+
+def _within(run: Run, replica: int, max_bytes: int, most: int) -> tuple[Small, Any]:
+    """The program with as many features as fit."""
+    task = run.learner.task
+    each = 4 * (task.observations.size + len(task.observations.angles)) + 6
+    most = min(most, max((max_bytes - FIRST_GUESS - 12 * each) // each, 1))
+    least = len(task.actions.choices or task.actions.names) + 2
+    while True:
+        small = made_small(run.learner, replica, most := max(most, least))
+        program = assemble(small, task)
+        if (excess := program.flash_bytes - max_bytes) <= 0:
+            return small, program
+        used = program.constants.get("FEATURES", program.constants.get("LAW_CENTRES", 0))
+        each = 4 * program.constants.get("DIMS", program.constants.get("REGRESSORS", 0)) + 6
+        if (most := used - -(-excess // each)) < least:
+            needed = program.flash_bytes - each * max(used - least, 0)
+            raise InputError(
+                f"This controller needs about {needed:,} bytes or more. Raise --max-bytes."
+            )
+
+
+def _firmware(run: Run, replica: int, out: Path, max_bytes: int, most: int) -> tuple[Small, dict]:
+    small, program = _within(run, replica, max_bytes, most)
+    sample_time = (
+        run.env.dt or run.findings.get("sample_time") if isinstance(run.env, Log) else None
+    )
+    texts = {
+        ".h": header(out.name, program, small, run.learner.task, sample_time),
+        ".c": program.source(out.name),
+    }
+    for suffix, text in texts.items():
+        write_atomically(out.with_suffix(suffix), text.encode())
+    sizes = {
+        "flash_bytes": program.flash_bytes,
+        "ram_bytes": program.ram_bytes,
+        "operations": program.operations,
+    }
+    return small, {key: float(value) for key, value in sizes.items()}
+
+
+@torch.no_grad()
+def export(
+    run: Run,
+    format: str,
+    out: Path,
+    replica: int,
+    max_features: int | None,
+    max_bytes: int | None,
+    env: Environment | None,
+) -> dict[str, float]:
+    policy, learner = run.policy(replica), run.learner
+    if not (run.updates and (learner.feature_counts()[replica] or not policy.task.tracking)):
+        raise InputError("This run has learned nothing yet. Continue it with `torchkrl resume`.")
+    example = torch.zeros(1, 1, policy.task.observations.size, dtype=torch.float64, device="cpu")
+    plans = bool(policy.controller.initial_state(example).numel())
+    if plans and not hasattr(policy.controller, "agents"):
+        raise InputError(
+            f"A policy of {learner.name} keeps a state of its own, so it cannot be exported."
+        )
+    if format == "mcu":
+        small, sizes = _firmware(
+            run, replica, out, max_bytes or MAX_BYTES, max_features or MOST_FEATURES
+        )
+        cost = sizes | small.cost
+    elif plans and format == "c":
+        raise InputError(
+            f"A policy of {learner.name} keeps a state, which --format c lacks. Use --format mcu."
+        )
+    elif policy.task.tracking:
+        loop = policy.controller.agents[0]  # type: ignore[index]
+        trials = trials_for(loop, learner.data.replica(replica).visited)  # type: ignore[operator, union-attr]
+        linear = LinearTracker(loop, trials)
+        logger.warning(
+            "%s cannot carry the solver, so the file has a linear law distilled from it. That "
+            "keeps max_move, but limits only by bounding the setpoint. mcu has the solver.",
+            format,
+        )
+        write_atomically(out, render_tracker(linear, format))
+        controls = {"model_error_before": driven_by(loop), "model_error_after": linear.control}
+        return {key: model_error(trials, control) for key, control in controls.items()}
+    else:
+        fits = max_features is None or (
+            hasattr(policy.controller, "options")
+            and learner.feature_counts()[replica] <= max_features
+        )
+        if fits and not plans:
+            write_atomically(out, render(policy, format))
+            return {}
+        small = made_small(learner, replica, max_features or PLANNER_FEATURES)
+        cost = small.cost
+        write_atomically(out, render(Policy(small.controller, policy.task, policy.device), format))
+    if plans and not policy.task.tracking:
+        limits = " It keeps objective.limits only as well as it imitates." * bool(
+            policy.task.limits
+        )
+        logger.warning(
+            "The file has an expansion distilled from the planner, in its place.%s", limits
+        )
+    return cost | _returns(run, replica, small.controller, env)

@@ -1,0 +1,84 @@
+#include <math.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+/* AVR would copy plain constants to RAM. */
+#ifdef __AVR__
+#include <avr/pgmspace.h>
+#define FLASH PROGMEM
+#define AT(table, i) pgm_read_float(&(table)[i])
+#define INDEX(table, i) ((int)(int16_t)pgm_read_word(&(table)[i]))
+#else
+#define FLASH
+#define AT(table, i) ((table)[i])
+#define INDEX(table, i) ((int)(table)[i])
+#endif
+
+#define EACH(i, count) for (int i = 0; i < (count); i++)
+#define FAR 1e30f
+
+static inline float clamp(float x, float low, float high)
+{
+    return x > high ? high : x > low ? x : low;
+}
+
+/* By its bits, since -ffast-math removes isfinite. */
+static inline int is_number(float x)
+{
+    uint32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    return (bits & 0x7f800000UL) != 0x7f800000UL;
+}
+
+/* exp(-x / 2) for x >= 0, in a fixed time and with no library. */
+static inline float gaussian(float x)
+{
+    float power = clamp(0.72134752f * x, 0.0f, 100.0f), scale;
+    int whole = (int)(power + 0.5f);
+    uint32_t bits = (uint32_t)(127 - whole) << 23;
+    float y = ((float)whole - power) * 0.69314718f;
+    float high = 1.0f / 24 + y * (1.0f / 120 + y * (1.0f / 720));
+    memcpy(&scale, &bits, sizeof scale);
+    return scale * (1 + y * (1 + y * (0.5f + y * (1.0f / 6 + y * high))));
+}
+
+/* 1 / sqrt(x) for x > 0. Halving the exponent gives a first guess for Newton's method. */
+static inline float inverse_root(float x)
+{
+    uint32_t bits;
+    float y;
+    memcpy(&bits, &x, sizeof bits);
+    bits = 0x5f400000UL - (bits >> 1);
+    memcpy(&y, &bits, sizeof y);
+    EACH(round, 3) y *= 1.5f - 0.5f * x * y * y;
+    return y;
+}
+
+static inline float wrapped(float angle)
+{
+    float turns = clamp(angle / 6.2831853f, -1e6f, 1e6f);
+    return angle - 6.2831853f * (float)(int32_t)(turns + (turns < 0 ? -0.5f : 0.5f));
+}
+
+/* The sine after so many quarter turns more: 1 gives the cosine. */
+static inline float sine(float angle, int quarters)
+{
+    float x = wrapped(angle + 1.5707963f * (float)quarters), square;
+    x = x > 1.5707963f ? 3.1415927f - x : x < -1.5707963f ? -3.1415927f - x : x;
+    square = x * x;
+    return x * (1 - square / 6 * (1 - square / 20 * (1 - square / 42 * (1 - square / 72 * (1 - square / 110)))));
+}
+
+/* Function 1 is the cosine, 2 the sine, and 0 neither. */
+static inline float through(int function, float x)
+{
+    return ANGLES && function ? sine(x, 2 - function) : x;
+}
+
+/* Inlined, the large functions would all hold their stack at once. */
+#ifdef __GNUC__
+#define APART __attribute__((noinline))
+#else
+#define APART
+#endif

@@ -1,0 +1,198 @@
+"""Any run's policy as a controller that needs no planner's library, and what that costs."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from torchkrl.dynamics import Controls, States
+from torchkrl.export.distil import Imitator, distil, small_law, starting_states
+from torchkrl.export.shrinking import shrink, typical
+from torchkrl.gp.subsets import spread_out
+from torchkrl.kernels import Gaussians
+from torchkrl.learners import Learner
+from torchkrl.learners.gp_prospects import STEPS
+from torchkrl.models.memory.history import History
+from torchkrl.models.memory.kalman import KalmanFilter
+from torchkrl.models.memory.narx import Narx
+from torchkrl.models.outliers import without_outliers
+from torchkrl.planners.tracking.design import trials_for
+from torchkrl.planners.tracking.loop import TrackingLoop
+from torchkrl.planners.tracking.trials import Trials, driven_by, plausible
+from torchkrl.planners.trajectory.planner import TrajectoryPlanner
+from torchkrl.policies import Controller
+from torchkrl.policies.agent import Agent
+from torchkrl.policies.model_based import ModelBased
+from torchkrl.policies.sparse import GreedyQ
+from torchkrl.streams import Streams
+
+Box = tuple[Float[Tensor, "observed"], Float[Tensor, "observed"]]
+
+# A model in a filter keeps at most so many centres, and a tracker plans so many blocks.
+LAW_CENTRES, BLOCKS = 24, 5
+# It looks at most so many steps past the dead time.
+HORIZON = 45
+
+
+@dataclass
+class Small:
+    """Beyond `known`, a reading is far from the data, which spans `trained`.
+
+    `test` has observations that follow one another and an action, and `steps` a sample of the
+    model's steps, if there is one.
+    """
+
+    controller: Controller
+    cost: dict[str, float]
+    trained: Box
+    known: Box
+    test: tuple[Tensor, Tensor]
+    steps: tuple[Tensor, Tensor, Tensor] | None = None
+
+
+def model_error(trials: Trials, control: Any) -> float:
+    """The mean absolute error in the controller report's trials, in the outputs' own units."""
+    plants = plausible(trials.tracker.model)
+    outcome = trials.run(control, 1, type(plants)(*(part[:1] for part in plants)))
+    tracked = trials.tracker.weights > 0
+    return float(outcome.errors[trials.stepped.start :][..., tracked].abs().mean())
+
+
+def _tracker(learner: Any, replica: int, most: int) -> Small:
+    loop: TrackingLoop = learner.loops[replica]
+    model, data = loop.tracker.model, without_outliers(learner.data.replica(replica))
+    rows = History(learner.task, learner.task.observations, data).in_states(model)
+    some = spread_out(len(rows.states), 2000, rows.states.device)
+    law = small_law(model, rows.states[some], rows.actions[some], min(most, LAW_CENTRES))
+    law = replace(law, process=model.process, sensor=model.sensor)  # The load takes up the rest.
+    horizon = min(loop.tracker.horizon, max(model.lags.dead_times) + HORIZON)
+    tracker = replace(loop.tracker, model=law, blocks=BLOCKS, horizon=horizon)
+    small = replace(loop, filter=replace(loop.filter, model=law), tracker=tracker)
+    trials = trials_for(loop, data.visited)
+    cost = {
+        f"model_error_{when}": model_error(trials, driven_by(x))
+        for when, x in (("before", loop), ("after", small))
+    }
+    # Readings that drift a little from rest, which calls for small moves.
+    start = data.states.mean(0).clamp(
+        *(torch.cat([end, data.states.mean(0)[len(end) :]]) for end in tracker.limits.bounds("cpu"))
+    )
+    drift = (
+        torch.arange(6)[:, None]
+        * torch.nn.functional.pad(model.sensor.sqrt(), (0, learner.task.disturbances))
+        / 3
+    )
+    middle = model.lags.encoding.nearest_action(sum(tracker.bounds)[None] / 2)[0]
+    controller = ModelBased([small], middle)
+    return Small(
+        controller,
+        cost,
+        data.visited.aminmax(dim=0),
+        loop.known.bounds("cpu"),
+        (start + drift, middle),
+    )
+
+
+def _known(agent: Agent) -> Box:
+    """The planner's box, for the observations. Angles have no ends."""
+    box, observer = agent.planner.region()[0], agent.observer
+    far = torch.full((observer.observations.size,), math.inf, dtype=torch.float64)
+    ends = [agent.filter.model.lags.seen(end) if agent.filter else end for end in box.bounds("cpu")]
+    low, high = -far, far.clone()
+    for index, dim in enumerate(observer.singles):
+        if dim not in observer.observations.angles:
+            low[dim], high[dim] = ends[0][index], ends[1][index]
+    return low, high
+
+
+def _model_returns(agent: Agent, small: Agent | Controller, starts: States) -> dict[str, float]:
+    def act(states: States, time: int) -> Controls:
+        if isinstance(small, Agent):
+            return small.planner.policy()(states, time)
+        return small(agent.observer.observe(states)[None])[0]
+
+    steps, mdp = STEPS * agent.planner.repeat, agent.planner.mdp
+    policies = {"model_return_before": agent.planner.policy(), "model_return_after": act}
+    return {
+        key: float(mdp.rollout(x, starts, steps)[1].sum(0).mean()) for key, x in policies.items()
+    }
+
+
+def _of_agent(learner: Any, replica: int, most: int) -> Small:
+    agent: Agent = learner.agents[replica]
+    seen = without_outliers(learner.data.replica(replica))
+    data, dynamics, small = agent.observer.transitions(seen), agent.planner.mdp.dynamics, None
+    if isinstance(dynamics, Narx):
+        data = History(learner.task, agent.observer.space, data).in_states(dynamics)
+    controller: Controller
+    if not isinstance(agent.planner, TrajectoryPlanner):
+        controller, cost = shrink(learner, replica, most)
+    else:
+        controller, cost = distil(agent, data, most)
+    some, steps = spread_out(len(data.states), 2000, data.states.device), None
+    if agent.filter is not None:
+        law = small_law(agent.filter.model, data.states[some], data.actions[some], LAW_CENTRES)
+        imitator = Imitator(agent.planner.mdp, agent.planner.region()[0], controller)  # type: ignore[arg-type]
+        small = Agent(agent.observer, imitator, KalmanFilter(law))
+        controller = ModelBased([small], seen.actions[0])
+    else:
+        steps = _sampled_steps(learner, replica)
+    if learner.task.logged or not learner.task.model:
+        cost |= _model_returns(agent, small or controller, starting_states(data, 0, 12))
+    return Small(
+        controller,
+        cost,
+        seen.visited.aminmax(dim=0),
+        _known(agent),
+        (seen.states[-6:], seen.actions[-7]),
+        steps,
+    )
+
+
+def _sampled_steps(learner: Learner, replica: int) -> tuple[Tensor, Tensor, Tensor] | None:
+    chart, teacher, streams = (
+        learner.chart(replica),
+        learner.controller(replica),
+        Streams.seeded(1, 1),
+    )
+    assert chart is not None
+    seen, space = typical(chart, streams, "bridge", 1000)[None], learner.task.actions
+    actions = space.spread(streams.uniform("action", 0, 1000, space.size))
+    after = teacher.expected_next(seen, actions, teacher.initial_state(seen))
+    if after is None:
+        return None
+    change = (after - seen)[0]
+    angles = list(learner.task.observations.angles)
+    change[:, angles] = (change[:, angles] + math.pi) % math.tau - math.pi
+    return seen[0], actions[0], seen[0] + change
+
+
+@torch.no_grad()
+def made_small(learner: Any, replica: int, most: int) -> Small:
+    """With at most `most` features."""
+    if learner.task.tracking:
+        return _tracker(learner, replica, most)
+    if hasattr(learner, "agents"):
+        return _of_agent(learner, replica, most)
+    controller, chart = learner.controller(replica), learner.chart(replica)
+    count = int(learner.feature_counts()[replica])
+    tabular = isinstance(controller, GreedyQ) and type(controller.expansion.kernel) is Gaussians
+    cost = {"features": float(count)}
+    if not (tabular and count <= most):
+        controller, cost = shrink(learner, replica, most)
+    seen = typical(chart, Streams.seeded(2, 1), "range", 1000)
+    low, high = seen.aminmax(dim=0)
+    reach = high - low
+    reach[list(learner.task.observations.angles)] = math.inf
+    test = seen[:6], learner.task.actions.idle("cpu")
+    return Small(
+        controller,
+        cost,
+        (low, high),
+        (low - reach, high + reach),
+        test,
+        _sampled_steps(learner, replica),
+    )

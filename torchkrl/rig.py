@@ -1,9 +1,7 @@
 """Learning on a plant whose loop the user owns."""
 
-import logging
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,14 +11,13 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from torchkrl.api import check_parts, fit
-from torchkrl.envs import OwnLoop
+from torchkrl.envs import OwnLoop, Transitions
 from torchkrl.envs.log.env import FEWEST_TRANSITIONS
 from torchkrl.errors import InputError, check_choice
 from torchkrl.learners import Learner
-from torchkrl.learners.excitation import Excitation
+from torchkrl.learners.gathering import Gathering
 from torchkrl.objectives.settings import ObjectiveSettings
-from torchkrl.policies import Controller, Policy, PolicyStatus
-from torchkrl.policies.controller import Chosen, Observations, State, Values
+from torchkrl.policies import Policy, PolicyStatus
 from torchkrl.spaces import Actions, Space
 from torchkrl.training import checkpoint
 from torchkrl.training.folder import LAST, claimed
@@ -31,46 +28,6 @@ from torchkrl.training.settings import Settings
 from torchkrl.training.trial_files import TrialFile, finished_trials, read_trial
 
 SETTINGS = ("seed", "device", "start_log", "figures", "tensorboard")
-logger = logging.getLogger(__name__)
-
-
-class _Gathering(Controller):
-    """A trial's actions while the aim is data: the user's own, gentle steps, or the learner's."""
-
-    def __init__(self, learner: Learner, clock: int, own: Callable[[], Tensor] | None) -> None:
-        super().__init__()
-        self.clock, self.own, self.parts = clock, own, (learner,)  # A tuple is no submodule.
-        self.greedy = learner.controller(0) if learner.feature_counts().any() else None
-        self.steps: Excitation | None = None
-        self.in_force: Tensor | None = None
-
-    def forward(self, observations: Observations) -> Chosen:
-        (learner,), seen, self.clock = self.parts, observations[0], self.clock + 1
-        if self.greedy is not None:
-            return learner.act(seen, self.clock)[None]
-        if self.own is not None:
-            return self.own()
-        steps = self.steps or Excitation.at(learner.task, seen[0], self.in_force)
-        self.steps = steps.after(learner.task, seen[0], learner.streams, self.clock)
-        return self.steps.action[None, None]
-
-    def applied(self, state: State, actions: Chosen) -> State:
-        self.in_force = actions[0, 0]
-        self.steps = self.steps and replace(self.steps, action=self.in_force)
-        self.parts[0].applied(actions[0])
-        return state
-
-    def expected_next(self, observations: Observations, actions: Chosen, state: State) -> Any:
-        greedy = self.greedy
-        return greedy and greedy.expected_next(
-            observations, actions, greedy.initial_state(observations)
-        )
-
-    def is_outside(self, observations: Observations) -> Tensor:
-        return (self.greedy.is_outside if self.greedy else super().is_outside)(observations)
-
-    def value(self, observations: Observations) -> Values:
-        raise NotImplementedError
 
 
 class Rig:
@@ -162,7 +119,7 @@ class Rig:
         return self._run.policy()
 
     @staticmethod
-    def _within_limit(run: Run, data: Any) -> Any:
+    def _within_limit(run: Run, data: Transitions) -> Transitions:
         most = run.learner.most_log_rows or run.learner.most_transitions
         return in_stretches(data.map(lambda column: column.to(run.device)), int(min(most, 2**62)))
 
@@ -190,7 +147,7 @@ class Rig:
             run.policy().step(middle.reshape(task.observations.array_shape))
         learner.start_episodes(torch.ones(1, dtype=torch.bool, device=run.device))
         clock = int(source.transitions) + sum(len(x.states) for x in source.waiting.values())
-        gathering = _Gathering(learner, clock, self._controller and self._own_action)
+        gathering = Gathering(learner, clock, self._controller and self._own_action)
         self._policy = (
             run.policy() if learned and task.tracking else Policy(gathering, task, run.device)
         )

@@ -101,7 +101,7 @@ def distil(agent: Agent, data: Transitions, most: int) -> tuple[Confined, dict[s
     view = (lambda states: states) if agent.filter else agent.observer.observe
     space = encoding.space if agent.filter else agent.observer.observations
     tests = starting_states(data, 0, 4 * ROLLOUTS)
-    points, labels, best = [], [], (-math.inf, None, {})
+    points, labels, rounds = [], [], []
     student: Any = None
 
     def drive(states: States, time: int = 0) -> Controls:
@@ -137,6 +137,6 @@ def distil(agent: Agent, data: Transitions, most: int) -> tuple[Confined, dict[s
         imitation = Imitation(space, encoding.actions, seen[rows], most)
         student = imitation.fitted(seen[rows], chosen[rows])
         earned = float(mdp.rollout(drive, tests, 2 * steps * planner.repeat)[1].sum(0).mean())
-        if earned > best[0] or best[1] is None:
-            best = earned, student, imitation.cost(student, seen, chosen)
-    return best[1], best[2]
+        rounds.append((earned if math.isfinite(earned) else -math.inf, student))
+    best = max(rounds, key=lambda each: each[0])[1]
+    return best, imitation.cost(best, seen, chosen)

@@ -25,7 +25,9 @@ logger = logging.getLogger(__name__)
 MAX_BYTES = 16_000
 # More features take long to choose, and add little. A planner gets the second by default.
 MOST_FEATURES, PLANNER_FEATURES = 800, 400
-# Of the program besides its features, by the parts that it has. It is checked on the result.
+# Losing more than this share of the return is worth a warning.
+MOST_LOSS = 0.25
+# Of the program besides its features. The result is checked, and made again if it is too large.
 FIRST_GUESS = 2400
 
 
@@ -93,7 +95,8 @@ def export(
     max_bytes: int | None,
     env: Environment | None,
 ) -> dict[str, float]:
-    policy, learner = run.policy(replica), run.learner
+    policy = run.policy(replica)
+    learner: Any = run.learner
     if not (run.updates and (learner.feature_counts()[replica] or not policy.task.tracking)):
         raise InputError("This run has learned nothing yet. Continue it with `torchkrl resume`.")
     example = torch.zeros(1, 1, policy.task.observations.size, dtype=torch.float64, device="cpu")
@@ -112,8 +115,8 @@ def export(
             f"A policy of {learner.name} keeps a state, which --format c lacks. Use --format mcu."
         )
     elif policy.task.tracking:
-        loop = policy.controller.agents[0]  # type: ignore[index]
-        trials = trials_for(loop, learner.data.replica(replica).visited)  # type: ignore[operator, union-attr]
+        loop = learner.loops[replica]
+        trials = trials_for(loop, learner.data.replica(replica).visited)
         linear = LinearTracker(loop, trials)
         logger.warning(
             "%s cannot carry the solver, so the file has a linear law distilled from it. That "
@@ -141,4 +144,15 @@ def export(
         logger.warning(
             "The file has an expansion distilled from the planner, in its place.%s", limits
         )
-    return cost | _returns(run, replica, small.controller, env)
+    cost |= _returns(run, replica, small.controller, env)
+    before, after = (
+        cost.get(f"return_{x}", cost.get(f"model_return_{x}", 0)) for x in ("before", "after")
+    )
+    if not before - after <= MOST_LOSS * max(abs(before), abs(after), 1):
+        logger.warning(
+            "Warning: the exported controller does far worse than the policy, with a return of "
+            "%.4g against %.4g. Allow it more features, or keep the policy in Python.",
+            after,
+            before,
+        )
+    return cost

@@ -85,7 +85,7 @@ def _tracker(learner: Any, replica: int, most: int) -> Small:
         * torch.nn.functional.pad(model.sensor.sqrt(), (0, learner.task.disturbances))
         / 3
     )
-    middle = model.lags.encoding.nearest_action(sum(tracker.bounds)[None] / 2)[0]
+    middle = model.lags.encoding.nearest_action(torch.stack(tracker.bounds).mean(0)[None])[0]
     controller = ModelBased([small], middle)
     return Small(
         controller,
@@ -147,7 +147,7 @@ def _of_agent(learner: Any, replica: int, most: int) -> Small:
         cost,
         seen.visited.aminmax(dim=0),
         _known(agent),
-        (seen.states[-6:], seen.actions[-7]),
+        (seen.states[-6:], seen.actions[-6:][0]),
         steps,
     )
 

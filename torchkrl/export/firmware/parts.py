@@ -24,7 +24,7 @@ MOST_FOR_PRODUCTS = 7
 
 
 def add_expansion(program: Program, policy: Any) -> None:
-    inner = policy.controller if isinstance(policy, Confined) else policy
+    inner: Any = policy.controller if isinstance(policy, Confined) else policy
     expansion, scaling = inner.expansion, inner.expansion.scaling
     sources, turns, outputs = scaling.sources, len(scaling.angles), expansion.outputs
     box = (policy.bounds.middle, policy.bounds.radius) if inner is not policy else None

@@ -84,7 +84,9 @@ def test_the_piecewise_quadratic_minimum_is_scipys(seed):
 def test_the_compiled_prediction_and_its_derivatives_are_the_models():
     model, states, _ = tangled_model()
     ones = torch.ones(2).double()
-    tracker = Tracker(model, 14, ones, ones, Space("ab", [-9] * 2, [9] * 2), ones, ones[0])
+    tracker = Tracker(
+        model, 14, ones, ones, Space("ab", [-9] * 2, [9] * 2), ones, ones[0], ones.repeat(14, 1)
+    )
     blocks, load = (
         np.searchsorted(tracker.ends, range(14), "right"),
         torch.tensor([0.01, -0.02]).double(),

@@ -100,7 +100,7 @@ class LinearTracker:
         later = kalman.correct(kalman.predict(kalman.unflattened(kept), effects), seen)
         kept = later.flattened().where(begun > 0, first.flattened())
         wanted = setpoints @ torch.ones_like(tracker.spread).diag()[loop.outputs]
-        wanted = wanted.clamp(*tracker.limits.bounds(low.device))
+        wanted = wanted.clamp(*tracker.aims)
         action = lags.causes(
             effects + self._terms(kalman.unflattened(kept), wanted, effects) @ self.gains
         )

@@ -78,7 +78,7 @@ def _tracker(learner: Any, replica: int, most: int) -> Small:
     }
     # Readings that drift a little from rest, which calls for small moves.
     start = data.states.mean(0).clamp(
-        *(torch.cat([end, data.states.mean(0)[len(end) :]]) for end in tracker.limits.bounds("cpu"))
+        *(torch.cat([end, data.states.mean(0)[len(end) :]]) for end in tracker.aims)
     )
     drift = (
         torch.arange(6)[:, None]

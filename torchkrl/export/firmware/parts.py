@@ -162,6 +162,8 @@ def add_tracker(program: Program, loop: TrackingLoop) -> None:
     )
     program.indices(ends=ends, shifted=tracker.shifted, sample_times=times, outputs=loop.outputs)
     program.floats(spread=goal.spread, error_weights=goal.weights, typical_change=goal.steps)
+    program.floats(firmness=goal.firmness[times])
+    program.floats(aim_low=tracker.aims[0], aim_high=tracker.aims[1])
     program.floats(limit_low=goal.least, limit_high=goal.most, tolerance=tracker.tolerance)
     program.state |= {
         "wish": actions,

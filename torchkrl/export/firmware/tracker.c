@@ -75,6 +75,7 @@ static APART void add_errors(const PREFIX_state *state, problem *q, int checking
         if (!(fresh = time == INDEX(sample_times, sample))) continue;
         EACH(k, READINGS) {
             float y = x[k][UNKNOWNS], now = state->x[k], unit = 1 / AT(spread, k);
+            float firm = AT(firmness, sample * READINGS + k);
             float least = AT(limit_low, k), most = AT(limit_high, k), error = y - q->wanted[k];
             float price = AT(error_weights, k) * softened(error * unit / SMALL_ERROR), pull = price * error;
             least += now > least ? (now - least) * SPARE : 0;
@@ -83,11 +84,11 @@ static APART void add_errors(const PREFIX_state *state, problem *q, int checking
                 /* A little past the limit, so that the next iteration feels it. */
                 float before = q->path[LIMITED ? sample : 0][k], past = AT(tolerance, k) / 50;
                 float end = clamp(y, (before < least ? before : least) - past, (before > most ? before : most) + past);
-                if (fabsf(end - before) < q->length * fabsf(y - before)) q->length = (end - before) / (y - before);
+                if (firm > 0.1f && fabsf(end - before) < q->length * fabsf(y - before)) q->length = (end - before) / (y - before);
                 continue;
             }
             q->path[LIMITED ? sample : 0][k] = y;
-            if (y < least || y > most) price += SOFT, pull += SOFT * (y - clamp(y, least, most));
+            if (y < least || y > most) price += SOFT * firm, pull += SOFT * firm * (y - clamp(y, least, most));
             q->pressed |= AT(error_weights, k) <= 0 && (y < least + AT(tolerance, k) || y > most - AT(tolerance, k));
             unit *= unit * AT(sample_weights, sample);
             q->miss[k] = error;
@@ -241,7 +242,7 @@ static int decide(PREFIX_state *state, const float *observation, int far)
         int k = INDEX(outputs, i);
         float asked = state->setpoint[i] = state->aimed ? state->setpoint[i] : seen[k];
         asked = ANGLES && INDEX(is_angle, k) ? state->x[k] + wrapped(asked - state->x[k]) : asked;
-        q.wanted[k] = clamp(clamp(asked, AT(known_low, k), AT(known_high, k)), AT(limit_low, k), AT(limit_high, k));
+        q.wanted[k] = clamp(clamp(asked, AT(known_low, k), AT(known_high, k)), AT(aim_low, k), AT(aim_high, k));
         unreachable |= fabsf(q.wanted[k] - asked) > AT(tolerance, k);
     }
     state->aimed = 1;

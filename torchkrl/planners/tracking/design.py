@@ -29,6 +29,8 @@ MOVE_WEIGHTS, LOAD_STEPS = (
     (0.02, 0.06, 0.2, 0.7, 3.0, 20.0, 200.0),
     (2.0, 3.0, 4.5, 7.0, 12.0, 24.0),
 )
+# A limit is firm once an action has had this share of its effect, or of a spread.
+FIRM_SHARE, FIRM_SPREAD = 0.5, 0.25
 # A trial's step is about so many times the noise, or its settling could not be seen.
 STEP_NOISES = 100
 # At rest, the mean move may be this share of the range.
@@ -47,10 +49,19 @@ def _horizon(model: Narx, middle: Tensor, spread: Tensor) -> int:
     return dead_time + min(max(steps - dead_time, HORIZONS[0]), HORIZONS[1])
 
 
+def _firmness(
+    model: Narx, middle: Tensor, spread: Tensor, horizon: int
+) -> Float[Tensor, "step reading"]:
+    """Low where an action has had little effect yet, since there noise would call for kicks."""
+    effects = step_responses(model, middle, horizon).abs().amax((0, 1))
+    enough = (FIRM_SHARE * effects.amax(0)).minimum(FIRM_SPREAD * spread)
+    return (effects / (enough + 1e-300)).clamp(max=1) ** 4
+
+
 def trials_for(loop: TrackingLoop, seen: Tensor) -> Trials:
     """Steps of one or two spreads, to the first setpoints from the side of the data's middle."""
     tracker, middle, size = loop.tracker, seen.mean(0), len(loop.setpoints)
-    least, most = tracker.limits.bounds(seen.device)
+    least, most = tracker.aims
     low, high = seen[:, :size].aminmax(dim=0)
     goal = loop.setpoints.where(loop.setpoints.isfinite(), middle[:size] + tracker.spread / 2)
     goal = goal.where(tracker.weights > 0, middle[:size]).clamp(low, high).clamp(least, most)
@@ -92,17 +103,27 @@ def design(
     model = replace(model, sensor=model.sensor.maximum((LEAST_NOISE * spread).square()))
     far = tensor([math.inf] * size, device)
     least, most = (end[:size] for end in task.limits.bounds(device)) if task.limits else (-far, far)
-    margin = model.sensor.sqrt().minimum((most - least) / 4)
-    limits = Space(space.names, (least + margin).tolist(), (most - margin).tolist())
     weights, setpoints = 0 * spread, math.nan * spread
     weights[goal.outputs] = tensor(goal.weights, device)
+    # A reading with a setpoint gets this margin through that. See `Tracker.aims`.
+    margin = model.sensor.sqrt().minimum((most - least) / 4) * (weights == 0)
+    limits = Space(space.names, (least + margin).tolist(), (most - margin).tolist())
     if goal.setpoint is not None:
         setpoints[goal.outputs] = tensor(goal.setpoint, device)
     low, high = task.actions.bounds(device)
     # A little less, so that rounding the action to float32 cannot pass it.
     max_move = (tensor(goal.max_move, device) - 3e-7 * low.abs().maximum(high.abs())).clamp(min=0)
     horizon = horizon or _horizon(model, seen.mean(0), spread)
-    tracker = Tracker(model, horizon, spread, weights / weights.max(), limits, max_move, spread[0])
+    tracker = Tracker(
+        model,
+        horizon,
+        spread,
+        weights / weights.max(),
+        limits,
+        max_move,
+        spread[0],
+        _firmness(model, seen.mean(0), spread, horizon),
+    )
 
     low, high = seen.aminmax(dim=0)
     reach = MARGIN * (high - low).maximum(1e-3 * high.abs())

@@ -61,6 +61,7 @@ class Goal(NamedTuple):
     least: Array
     most: Array
     steps: Array  # A typical change.
+    firmness: Array  # By step too.
     iterations: int
 
 
@@ -240,6 +241,7 @@ def _terms(
                 value = path[time, i, unknowns]
                 large = (value - low) / goal.spread[i] / SMALL_ERROR if low == high else 0.0
                 price = weight / goal.spread[i] ** 2 / math.hypot(1, large)
+                price *= 1.0 if low == high else goal.firmness[time, i]
                 r = _set(terms, r, value, low, high, price)
     return rows[:r], terms[:r]
 

@@ -68,8 +68,9 @@ class Tracker:
 
     Attributes:
         weights: of each reading's error. A free one has 0.
-        limits: on the readings, with their margins taken off.
+        limits: that a plan keeps the readings within.
         max_move: of each action in a step.
+        firmness: of the limits at each step of a plan, up to 1.
     """
 
     model: Narx
@@ -79,6 +80,7 @@ class Tracker:
     limits: Space
     max_move: Float[Tensor, "action"]
     move_weight: Float[Tensor, "*point"]
+    firmness: Float[Tensor, "step reading"]
     blocks: int = MOST_BLOCKS
 
     @cached_property
@@ -94,13 +96,22 @@ class Tracker:
         return self.model.lags.encoding.actions.bounds(self.spread.device)
 
     @cached_property
+    def aims(self) -> tuple[Tensor, Tensor]:
+        """The bounds of setpoints. On a limit itself, noise would keep pushing the plant away."""
+        least, most = self.limits.bounds(self.spread.device)
+        margin = self.model.sensor.sqrt().minimum((most - least) / 4)
+        return least + margin, most - margin
+
+    @cached_property
     def arrays(self) -> tuple[Any, Any]:
         """The law and the goal, for the compiled solver."""
         from torchkrl.planners.tracking import numba_solver as solver
 
         scale, (low, high) = self.model.gp.target_scale, self.bounds
         by_reading = self.spread, self.weights, *self.limits.bounds(low.device)
-        arrays = map(_array, (low, high - low, *by_reading, scale.where(scale > 0, 1.0)))
+        arrays = map(
+            _array, (low, high - low, *by_reading, scale.where(scale > 0, 1.0), self.firmness)
+        )
         goal: list[Any] = [self.ends, *arrays, ITERATIONS]
         return law_of(self.model), solver.Goal(*goal)
 
@@ -146,7 +157,7 @@ class Tracker:
         columns = *self.shares(torch.stack([last, least, most])), *rates
         moves = _array(torch.stack(torch.broadcast_tensors(*columns), 2))
         states, loads, asked, rests = map(_array, (belief.states, belief.load, setpoints, rest))
-        wanted = asked.clip(goal.least, goal.most)
+        wanted = _array(setpoints.clamp(*self.aims))
         plans = _array(plan).reshape(len(plan), len(self.ends), -1)[:, self.shifted]
         plans = np.ascontiguousarray(plans).reshape(len(plan), -1)
         paths = solver.optimise(law, goal, states, loads, wanted, moves, plans)

@@ -17,9 +17,10 @@ from benchmarks import tracking
 from benchmarks.processes import Heaters, Process
 from torchkrl import GPMPC, InputError, PolicyStatus, Space, Track
 from torchkrl.dynamics import rollout
+from torchkrl.models.memory.kalman import KalmanFilter
 from torchkrl.planners.tracking import numba_solver as solver
 from torchkrl.planners.tracking.report import step_measures
-from torchkrl.planners.tracking.tracker import Tracker
+from torchkrl.planners.tracking.tracker import Tracker, law_of
 
 QUIET = {"progress": False, "figures": False}
 
@@ -106,6 +107,25 @@ def test_the_compiled_prediction_and_its_derivatives_are_the_models():
     np.testing.assert_allclose(
         path[..., :-1], torch.autograd.functional.jacobian(predicted, plan), atol=1e-6
     )
+
+
+def test_the_compiled_filter_is_the_reference():
+    model, states, actions = tangled_model()
+    kalman = KalmanFilter(model, model.sensor / 7)
+    belief = kalman.start(states[:2], 0.1 * actions[:2], 0.02)
+    ours, noise = (
+        belief.flattened().numpy(),
+        torch.stack([model.process, model.sensor, *model.ends]),
+    )
+    for row in range(5):
+        taken, seen = (
+            actions[row : row + 2].contiguous(),
+            model.lags.seen(states[row + 1 : row + 3]),
+        )
+        belief = kalman.correct(kalman.predict(belief, taken), seen)
+        arrays = noise.numpy(), kalman.drift[None].numpy(), ours, taken.numpy(), seen.numpy()
+        solver.estimate(law_of(model), *arrays)
+    np.testing.assert_allclose(ours, belief.flattened(), atol=1e-6)
 
 
 def test_it_beats_the_best_pid_and_leaves_no_offset_under_a_load(run):

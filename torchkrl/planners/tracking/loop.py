@@ -3,14 +3,15 @@
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
 from torchkrl.dynamics import Controls, States
 from torchkrl.errors import InputError
-from torchkrl.models.memory.kalman import Belief, KalmanFilter
-from torchkrl.planners.tracking.tracker import Tracker
+from torchkrl.models.memory.kalman import KalmanFilter
+from torchkrl.planners.tracking.tracker import Tracker, as_array
 from torchkrl.records import record
 from torchkrl.spaces import Space
 
@@ -65,6 +66,11 @@ class TrackingLoop:
     def _box(self) -> tuple[Tensor, Tensor]:
         return self.known.bounds(self.setpoints.device)
 
+    @cached_property
+    def _aimed_entries(self) -> Tensor:
+        first = sum(self._sizes[: Parts._fields.index("setpoints")])
+        return torch.tensor(self.outputs, device=self.setpoints.device) + first
+
     def parts(self, memory: Memory) -> Parts:
         return Parts(*memory[:, : sum(self._sizes)].split(self._sizes, 1))
 
@@ -84,8 +90,7 @@ class TrackingLoop:
         return memory
 
     def aimed(self, memory: Memory, setpoints: Float[Tensor, "point output"]) -> Memory:
-        self.parts(memory := memory.clone()).setpoints[:, self.outputs] = setpoints
-        return memory
+        return memory.index_copy(1, self._aimed_entries, setpoints)
 
     def _started(self, parts: Parts, seen: States) -> Parts:
         """At rest under the action in force, with whatever load that takes. So there is no bump."""
@@ -107,30 +112,39 @@ class TrackingLoop:
             belief=belief.flattened(),
         )
 
-    def _believed(self, parts: Parts, seen: States, broken: Tensor) -> Belief:
+    @cached_property
+    def _noise(self) -> tuple[np.ndarray, np.ndarray]:
+        model, drift = self.filter.model, self.filter.drift
+        assert drift is not None
+        rows = torch.stack([model.process, model.sensor, *model.ends])
+        return as_array(rows), as_array(drift.view(-1, len(self.setpoints)))
+
+    def _believed(self, parts: Parts, seen: States, broken: Tensor) -> Tensor:
         """A jump to or from a far reading is no load, so the filter takes up the reading anew."""
+        from torchkrl.planners.tracking import numba_solver as solver
+
         kalman, lags = self.filter, self.filter.model.lags
-        expected = kalman.predict(kalman.unflattened(parts.belief), lags.effects(parts.action))
-        belief = kalman.correct(expected, seen)
+        beliefs, effects = as_array(parts.belief), self.tracker.effects(as_array(parts.action))
+        solver.estimate(self.tracker.arrays[0], *self._noise, beliefs, effects, as_array(seen))
+        belief = torch.as_tensor(beliefs, device=seen.device)
         if not broken.any():
             return belief
-        states = belief.states.clone()
+        expected = kalman.predict(kalman.unflattened(parts.belief), lags.effects(parts.action))
+        states = kalman.unflattened(belief).states.clone()
         states[:, : lags.uncertain] = expected.states[:, : lags.uncertain]
         states[:, : lags.measured] = lags.at_rest(seen, parts.action)[:, : lags.measured]
-        anew = kalman.start(states, expected.load).flattened()
-        return kalman.unflattened(anew.where(broken, belief.flattened()))
+        return kalman.start(states, expected.load).flattened().where(broken, belief)
 
     def advance(self, observations: States, memory: Memory) -> tuple[Controls, Memory]:
         parts, (low, high), tracker = self.parts(memory), self._box, self.tracker
         observations = self.filter.model.lags.wrapped(observations)
         seen, new = observations.clamp(low, high), parts.stage == NEW
         far = (seen != observations).any(1, keepdim=True)
-        belief = self._believed(parts, seen, far | (parts.stage == FAR))
-        parts = parts._replace(belief=belief.flattened())
+        parts = parts._replace(belief=self._believed(parts, seen, far | (parts.stage == FAR)))
         new = new | ~parts.belief.isfinite().all(1, keepdim=True)
         if new.any():
             parts = self.parts(self._started(parts, seen).joined().where(new, parts.joined()))
-            belief = self.filter.unflattened(parts.belief)
+        belief = self.filter.unflattened(parts.belief)
         wanted = parts.setpoints.clamp(low[: len(self.setpoints)], high[: len(self.setpoints)])
         decision = tracker.decide(belief, wanted, parts.wish, parts.plan, parts.rest)
         # From an action that was only guessed, any move might be too large.

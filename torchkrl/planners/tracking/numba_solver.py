@@ -1,4 +1,4 @@
-"""Gauss-Newton predictive control of a model with memory, compiled.
+"""Gauss-Newton predictive control of a model with memory, and its filter, compiled.
 
 The unknowns are the actions' effects in a few blocks of time, each as a share of its range. Numba's
 cache notices changes to this file alone, so all compiled code and its constants are here.
@@ -296,6 +296,70 @@ def _rest(
     return drift
 
 
+@compiled
+def _wrap(law: Law, readings: Array) -> None:
+    for i in range(len(law.sources)):
+        if law.functions[i] == COSINE:
+            readings[law.sources[i]] -= math.tau * np.rint(readings[law.sources[i]] / math.tau)
+
+
+def estimate(
+    law: Law, noise: Array, drifts: Array, beliefs: Array, effects: Array, seen: Array
+) -> None:
+    """`KalmanFilter`'s `predict` and `correct`, in place on flattened beliefs with a load.
+
+    The rows of `noise` are the readings' process noise, their sensor noise and their two bounds.
+    """
+    readings, size = noise.shape[1], law.measured + len(law.poles)
+    both, measured = size + readings, seen.shape[1] - readings
+    first = beliefs.shape[1] - both * both
+    z, change, taps = np.empty(len(law.mean)), np.empty(readings), np.empty(len(law.inputs))
+    slopes, errors = np.empty((readings, size + len(taps))), np.zeros(readings)
+    for point in range(len(beliefs)):
+        x, load = beliefs[point, : first - readings], beliefs[point, first - readings : first]
+        history = np.concatenate((effects[point], x[size:]))
+        for tap in range(len(taps)):
+            taps[tap] = history[law.delays[tap] * law.row + law.inputs[tap]]
+        _change(law, x[:size], taps, z, change, slopes)
+        moves, added = np.eye(both), np.zeros((both, both))
+        for i in range(law.measured - 1, -1, -1):
+            own = i % readings
+            moves[i, i] = i < readings
+            if i >= 2 * readings:
+                x[i], moves[i, i - readings] = x[i - readings], 1.0
+                continue
+            step = min(max(change[own] + load[own], noise[2, own] - x[own]), noise[3, own] - x[own])
+            x[i], moves[i, size + own] = step + x[i] * (i < readings), 1.0
+            for j in range(size):
+                moves[i, j] += slopes[own, j]
+            for j in range(own, min(law.measured, 2 * readings), readings):
+                added[i, j] = noise[0, own]
+        for i in range(len(law.poles)):
+            lagged = law.measured + i
+            x[lagged] += (1 - law.poles[i]) * (taps[i] - x[lagged])
+            moves[lagged, lagged] = law.poles[i]
+        for i in range(size + measured, len(x)):
+            x[i] = history[i - size - measured]
+        for i in range(readings):
+            added[size + i, size + i] = drifts[point % len(drifts), i]
+        stored = beliefs[point, first:]
+        covariance = moves @ stored.copy().reshape(both, both) @ moves.T + added
+        for k in range(readings):  # The sensors' errors are independent.
+            errors[k] = seen[point, k] - x[k]
+            _wrap(law, errors)
+            column = covariance[k].copy()
+            for i in range(both):
+                gain = column[i] / (column[k] + noise[1, k])
+                beliefs[point, i if i < size else len(x) + i - size] += gain * errors[k]
+                for j in range(i + 1):
+                    covariance[i, j] = covariance[j, i] = covariance[i, j] - gain * column[j]
+        _wrap(law, x)
+        for i in range(measured):
+            x[size + i] = seen[point, readings + i]
+        for i in range(both * both):
+            stored[i] = covariance[i // both, i % both]
+
+
 def equilibria(
     law: Law, goal: Goal, states: Array, loads: Array, wanted: Array, weights: Array, rests: Array
 ) -> Array:
@@ -340,3 +404,4 @@ optimise, equilibria = (
     cached(compiled, optimise, "the tracking solver"),
     cached(compiled, equilibria),
 )
+estimate = cached(compiled, estimate)

@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from torchkrl.dynamics import Controls, States
+from torchkrl.models.memory.curve import Curve
 from torchkrl.models.memory.kalman import Belief
 from torchkrl.models.memory.narx import Narx
 from torchkrl.models.memory.priors import NO_SIGNAL
@@ -39,8 +40,12 @@ class Decision(NamedTuple):
     path: Float[Tensor, "point step reading"]
 
 
-def _array(tensor: Tensor) -> np.ndarray:
+def as_array(tensor: Tensor) -> np.ndarray:
     return np.array(tensor.cpu().numpy(), order="C")
+
+
+def _interpolated(points: np.ndarray, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
+    return np.stack([np.interp(points[..., i], xs[i], ys[i]) for i in range(len(xs))], -1)
 
 
 def law_of(model: Narx) -> Any:
@@ -57,7 +62,7 @@ def law_of(model: Narx) -> Any:
     functions[lines : lags.readings] = solver.COSINE
     functions[lags.readings : lags.readings + len(angles)] = solver.SINE
     delays, inputs = np.divmod(lags.tapped, count)
-    numbers: list[Any] = [*map(_array, (law.mean, law.scale, *shapes)), np.array(sources)]
+    numbers: list[Any] = [*map(as_array, (law.mean, law.scale, *shapes)), np.array(sources)]
     numbers += [functions, inputs, delays, np.array(lags.poles, float), lags.measured, count]
     return solver.Law(*numbers)
 
@@ -110,7 +115,7 @@ class Tracker:
         scale, (low, high) = self.model.gp.target_scale, self.bounds
         by_reading = self.spread, self.weights, *self.limits.bounds(low.device)
         arrays = map(
-            _array, (low, high - low, *by_reading, scale.where(scale > 0, 1.0), self.firmness)
+            as_array, (low, high - low, *by_reading, scale.where(scale > 0, 1.0), self.firmness)
         )
         goal: list[Any] = [self.ends, *arrays, ITERATIONS]
         return law_of(self.model), solver.Goal(*goal)
@@ -120,6 +125,18 @@ class Tracker:
         """The block of the last plan that each block starts in, one step on."""
         starts = np.append(0, self.ends[:-1])
         return np.searchsorted(self.ends, starts + 1, "right").clip(max=len(starts) - 1)
+
+    @cached_property
+    def _numbers(self) -> list[np.ndarray]:
+        """The curves' knots and values, the largest moves, their weight, and `aims`."""
+        curve = self.model.lags.curve or Curve(torch.stack(self.bounds, 1))
+        parts = curve.knots, curve.values, self.max_move, self.move_weight[..., None], *self.aims
+        return list(map(as_array, parts))
+
+    def effects(self, actions: np.ndarray) -> np.ndarray:
+        return (
+            actions if self.model.lags.curve is None else _interpolated(actions, *self._numbers[:2])
+        )
 
     def shares(self, actions: Controls) -> Controls:
         low, high = self.bounds
@@ -135,10 +152,10 @@ class Tracker:
 
         (law, goal), size = self.arrays, len(self.spread)
         typical = self.shares(self.model.lags.causes(self.model.typical_actions))
-        rests = _array(torch.cat([states[:, :size], typical.expand(len(states), -1)], 1))
+        rests = as_array(torch.cat([states[:, :size], typical.expand(len(states), -1)], 1))
         readings, free = rests[:, :size].copy(), np.full(size, np.inf)
         goal = goal._replace(least=-free, most=free, iterations=3 * goal.iterations)
-        solver.equilibria(law, goal, _array(states), 0 * readings, readings, np.ones(size), rests)
+        solver.equilibria(law, goal, as_array(states), 0 * readings, readings, np.ones(size), rests)
         return self.actions(states.new_tensor(rests[:, size:]).nan_to_num(0.5))
 
     def decide(
@@ -147,18 +164,25 @@ class Tracker:
         """From the `last` actions, and the plan and the equilibrium of the step before."""
         from torchkrl.planners.tracking import numba_solver as solver
 
-        (law, goal), (low, high), lags = self.arrays, self.bounds, self.model.lags
-        now, size = belief.states[:, : lags.readings], lags.readings
+        # In NumPy, since torch's overhead on arrays this small would be most of a step's time.
+        (law, goal), lags = self.arrays, self.model.lags
+        (knots, values, max_move, move_weight, *aims), low, size = (
+            self._numbers,
+            goal.low,
+            lags.readings,
+        )
         if angles := lags.encoding.space.angles:
-            setpoints = now + wrap_axes(setpoints - now, angles)
-        least, most = ((last + move).clamp(low, high) for move in (-self.max_move, self.max_move))
-        slopes = 1.0 if lags.curve is None else lags.curve.slopes(last).clamp(min=LEAST_SLOPE)
-        rates = self.max_move * slopes / (high - low), self.move_weight[..., None] / slopes**2
-        columns = *self.shares(torch.stack([last, least, most])), *rates
-        moves = _array(torch.stack(torch.broadcast_tensors(*columns), 2))
-        states, loads, asked, rests = map(_array, (belief.states, belief.load, setpoints, rest))
-        wanted = _array(setpoints.clamp(*self.aims))
-        plans = _array(plan).reshape(len(plan), len(self.ends), -1)[:, self.shifted]
+            setpoints = belief.states[:, :size] + wrap_axes(
+                setpoints - belief.states[:, :size], angles
+            )
+        states, loads, asked, rests, before = map(as_array, (*belief[:2], setpoints, rest, last))
+        least, most = ((before + move).clip(low, knots[:, -1]) for move in (-max_move, max_move))
+        segments = (before[..., None] > knots[:, 1:-1]).sum(2)
+        slopes = (np.diff(values) / np.diff(knots))[range(len(low)), segments].clip(LEAST_SLOPE)
+        shares = (self.effects(np.array([before, least, most])) - low) / goal.span
+        moves = np.stack([*shares, max_move * slopes / goal.span, move_weight / slopes**2], 2)
+        wanted = asked.clip(*aims)
+        plans = as_array(plan).reshape(len(plan), len(self.ends), -1)[:, self.shifted]
         plans = np.ascontiguousarray(plans).reshape(len(plan), -1)
         paths = solver.optimise(law, goal, states, loads, wanted, moves, plans)
         drifts = solver.equilibria(law, goal, states, loads, wanted, goal.weights, rests)
@@ -169,12 +193,11 @@ class Tracker:
         misses = np.abs(np.stack([rests[:, :size], paths[:, -1]]) - asked) > self.tolerance
         short, still = (misses & (goal.weights > 0)).any(2)
         unreachable = (short | (drifts > OUT_OF_REACH)) & still
-        plan, rest, unreachable, path = (
-            torch.as_tensor(part, device=now.device) for part in (plans, rests, unreachable, paths)
-        )
-        actions = self.actions(plan[:, : len(low)]).clamp(least, most)
-        return Decision(actions, plan, rest, unreachable, path)
+        effects = low + goal.span * plans[:, : len(low)]
+        actions = _interpolated(effects, values, knots).clip(least, most)
+        parts = actions, plans, rests, unreachable, paths
+        return Decision(*(torch.as_tensor(part, device=last.device) for part in parts))
 
     @cached_property
     def tolerance(self) -> np.ndarray:
-        return _array(OUT_OF_REACH * self.spread + 2 * self.model.sensor.sqrt())
+        return as_array(OUT_OF_REACH * self.spread + 2 * self.model.sensor.sqrt())

@@ -15,17 +15,17 @@ from torchkrl.gp.minimise import minimise
 
 
 def compare(
-    objective: Callable[[Tensor], Tensor], start: Tensor, low: Tensor, high: Tensor, rounds: int
+    objective: Callable, start: Tensor, low: Tensor, high: Tensor, *stopping: float
 ) -> tuple[Tensor, Tensor]:
     """SciPy minimises the sum of the losses, and stops once it has come as low."""
     started = time.process_time()
-    points, losses = minimise(objective, start, low, high, rounds)
+    points, losses = minimise(objective, start, low, high, *stopping)
     ours = time.process_time() - started
 
     @torch.enable_grad()
     def total(flat: np.ndarray) -> tuple[float, np.ndarray]:
         leaf = torch.tensor(flat, requires_grad=True)
-        loss = objective(leaf.view_as(start)).sum()
+        loss = objective(leaf.view_as(start), torch.arange(len(start))).sum()
         return loss.item(), torch.autograd.grad(loss, leaf)[0].numpy()
 
     def stop(intermediate_result: object) -> None:

@@ -21,6 +21,11 @@ def tensor(values: object, device: Device) -> Tensor:
     return torch.as_tensor(values, dtype=torch.float64, device=device)
 
 
+def as_array(values: Tensor) -> np.ndarray:
+    """A contiguous copy, which compiled code may change."""
+    return np.array(values.cpu().numpy(), order="C")
+
+
 def varying(rows: Float[Tensor, "row dim"]) -> Bool[Tensor, "dim"]:
     """The columns that differ by more than rounding, however far they are from zero."""
     low, high = rows.aminmax(dim=0)

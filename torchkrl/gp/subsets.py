@@ -1,7 +1,7 @@
 """Choosing a few points that cover many."""
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 # Covering looks at no more points than this, so that its time does not grow with a log's length.
@@ -25,6 +25,11 @@ def stretches(total: int, count: int, device: torch.device) -> Int[Tensor, "inde
         return torch.arange(total, device=device)
     firsts = spread_out(total // STRETCH, count // STRETCH, device) * STRETCH
     return (firsts[:, None] + torch.arange(STRETCH, device=device)).flatten()
+
+
+def long_stretches(total: int, count: int, runs: int, device: torch.device) -> Bool[Tensor, "row"]:
+    """About `count` of more rows, in so many runs that are spread over all."""
+    return torch.arange(total, device=device) % (total // runs) < count // runs
 
 
 def farthest_points(points: Float[Tensor, "point dim"], count: int) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchkrl.envs import Log, Transitions
 from torchkrl.envs.base import HeldOut
 from torchkrl.errors import InputError, check_choice
-from torchkrl.gp.subsets import MOST_CANDIDATES, spread_out
+from torchkrl.gp.subsets import MOST_CANDIDATES, long_stretches, spread_out
 from torchkrl.learners import Learner
 from torchkrl.models.validation import split_blocks
 from torchkrl.training.settings import Settings
@@ -44,9 +44,8 @@ def thinned(data: Transitions) -> Transitions:
 
 def in_stretches(data: Transitions, most: int) -> Transitions:
     """At most so many rows, in stretches that are spread over all."""
-    total = len(data.states)
-    index = torch.arange(total, device=data.states.device)
-    return data if total <= most else data.rows(index % (total // STRETCHES) < most // STRETCHES)
+    total, device = len(data.states), data.states.device
+    return data if total <= most else data.rows(long_stretches(total, most, STRETCHES, device))
 
 
 def digest(data: Transitions) -> str:

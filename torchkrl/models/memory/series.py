@@ -11,6 +11,7 @@ from scipy.linalg import solve_banded
 from torch import Tensor
 
 from torchkrl.envs import Transitions
+from torchkrl.gp.subsets import long_stretches
 from torchkrl.models.encoding import Encoding
 from torchkrl.spaces import Space, wrap_axes
 
@@ -59,10 +60,9 @@ class Series(NamedTuple):
 
     def at_most(self, count: int, stretches: int = 10) -> "Series":
         """As long stretches that are spread over all rows."""
-        total = len(self.age)
-        index = torch.arange(total, device=self.age.device)
+        total, device = len(self.age), self.age.device
         return (
-            self if total <= count else self.rows(index % (total // stretches) < count // stretches)
+            self if total <= count else self.rows(long_stretches(total, count, stretches, device))
         )
 
     def earlier(self, rows: Int[Tensor, "*batch"], lags: Tensor | int) -> Int[Tensor, "*batch"]:

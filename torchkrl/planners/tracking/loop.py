@@ -11,9 +11,9 @@ from torch import Tensor
 from torchkrl.dynamics import Controls, States
 from torchkrl.errors import InputError
 from torchkrl.models.memory.kalman import KalmanFilter
-from torchkrl.planners.tracking.tracker import Tracker, as_array
+from torchkrl.planners.tracking.tracker import Tracker
 from torchkrl.records import record
-from torchkrl.spaces import Space
+from torchkrl.spaces import Space, as_array
 
 Memory = Float[Tensor, "point entry"]
 

@@ -15,7 +15,7 @@ from torchkrl.models.memory.narx import Narx
 from torchkrl.models.memory.priors import NO_SIGNAL
 from torchkrl.planners.trajectory.expansion import Expansion
 from torchkrl.records import record
-from torchkrl.spaces import Space, embedded_dims, wrap_axes
+from torchkrl.spaces import Space, as_array, embedded_dims, wrap_axes
 
 Readings = Float[Tensor, "point reading"]
 
@@ -38,10 +38,6 @@ class Decision(NamedTuple):
     rest: Float[Tensor, "point reading_and_action"]
     unreachable: Bool[Tensor, "point"]
     path: Float[Tensor, "point step reading"]
-
-
-def as_array(tensor: Tensor) -> np.ndarray:
-    return np.array(tensor.cpu().numpy(), order="C")
 
 
 def _interpolated(points: np.ndarray, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.nn.functional import pad
 
 from torchkrl.dynamics import Numbers, States
@@ -13,11 +12,7 @@ from torchkrl.planners.trajectory import problem as constants
 from torchkrl.planners.trajectory.changes import change_of
 from torchkrl.planners.trajectory.expansion import Expansion
 from torchkrl.planners.trajectory.problem import Plan, Problem
-from torchkrl.spaces import embedded_dims
-
-
-def _array(tensor: Tensor) -> np.ndarray:
-    return np.array(tensor.numpy(), order="C")
+from torchkrl.spaces import as_array, embedded_dims
 
 
 def _gaussians(expansion: Expansion) -> ilqr.Gaussians:
@@ -26,7 +21,7 @@ def _gaussians(expansion: Expansion) -> ilqr.Gaussians:
         for part in (expansion.centres, expansion.precisions)
     )
     offsets = precisions @ centres.T.square() / -2
-    return ilqr.Gaussians(*map(_array, (centres.T, precisions, offsets, expansion.weights)))
+    return ilqr.Gaussians(*map(as_array, (centres.T, precisions, offsets, expansion.weights)))
 
 
 class Compiled:
@@ -45,20 +40,20 @@ class Compiled:
         self.arrays = ilqr.Arrays(
             np.array([*embedded_dims(space.size, space.angles), *range(space.size, size)]),
             np.array(functions),
-            _array(frame.mean),
-            _array(frame.scale),
+            as_array(frame.mean),
+            as_array(frame.scale),
             np.isin(np.arange(space.size), space.angles),
-            np.concatenate([space.low, _array(problem.bounds[0])]),
-            np.concatenate([space.high, _array(problem.bounds[1])]),
-            _array(problem.sizes),
-            _array(problem.proximal),
+            np.concatenate([space.low, as_array(problem.bounds[0])]),
+            np.concatenate([space.high, as_array(problem.bounds[1])]),
+            as_array(problem.sizes),
+            as_array(problem.proximal),
             _gaussians(dynamics),
-            _array(torch.cat([dynamics.forms[:, 0, :1], 2 * dynamics.forms[:, 0, 1:]], 1)),
+            as_array(torch.cat([dynamics.forms[:, 0, :1], 2 * dynamics.forms[:, 0, 1:]], 1)),
             _gaussians(cost.reward),
-            _array(torch.cat([cost.reward.forms.sum(0, keepdim=True), frame.forms])),
-            _array(cost.gains),
-            _array(cost.walls),
-            _array(cost.stiffness),
+            as_array(torch.cat([cost.reward.forms.sum(0, keepdim=True), frame.forms])),
+            as_array(cost.gains),
+            as_array(cost.walls),
+            as_array(cost.stiffness),
             float(cost.cap),
             float(cost.unit),
             *problem.strides,
@@ -73,7 +68,7 @@ class Compiled:
         shapes = (inputs + 3, inputs, centres, centres, inputs, inputs, (inputs, inputs))
         work = ilqr.Work(*map(np.zeros, (*shapes, size, size, dims)))
         paths = torch.cat([plan.states, plan.actions, plan.states[..., :1]], 2).contiguous()
-        gains, weights = _array(plan.gains), self.problem.weights(paths.shape[1]).numpy()
-        costs = ilqr.optimise(p, _array(starts), paths.numpy(), gains, weights, iterations, work)
+        gains, weights = as_array(plan.gains), self.problem.weights(paths.shape[1]).numpy()
+        costs = ilqr.optimise(p, as_array(starts), paths.numpy(), gains, weights, iterations, work)
         improved = Plan(paths[..., :dims], paths[..., dims:-1], torch.from_numpy(gains))
         return improved, torch.from_numpy(costs)

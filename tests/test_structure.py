@@ -15,6 +15,7 @@ ORDER = [
         "errors",
         "records",
         "numba_cache",
+        "numba_math",
         "buffers",
         "streams",
         "spaces",

@@ -30,6 +30,12 @@ class Component:
     def settings(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
+    def is_unchanged(self) -> bool:
+        """Whether this is one of torchkrl's own classes, with no method replaced on the object."""
+        kind = type(self)
+        replaced = any(callable(getattr(kind, name, None)) for name in vars(self))
+        return kind.__module__.startswith("torchkrl.") and not replaced
+
     def spec(self) -> dict[str, Any]:
         """What `rebuild` needs, in types that `torch.load(weights_only=True)` accepts."""
         settings = {

@@ -1,7 +1,11 @@
 """Numba's cache of compiled code, and the notice that it is being filled."""
 
+import hashlib
+import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from numba.core import event
@@ -21,8 +25,20 @@ class _Announcer(event.Listener):
         """Nothing more to say."""
 
 
-def cached(compiler: Callable[..., Any], function: Callable[..., Any], name: str = "") -> Any:
-    """`function` compiled, and kept on disk if a folder can be written to."""
+def cached(
+    compiler: Callable[..., Any],
+    function: Callable[..., Any],
+    name: str = "",
+    uses: Sequence[ModuleType] = (),
+) -> Any:
+    """`function` compiled, and kept on disk if a folder can be written to.
+
+    Numba notices a change to the function's own file alone. The other modules that it `uses` are
+    therefore hashed into the name under which it is kept.
+    """
+    if uses:
+        sources = b"".join(Path(inspect.getfile(module)).read_bytes() for module in uses)
+        function.__qualname__ += "_" + hashlib.sha256(sources).hexdigest()[:16]
     try:
         compiled = compiler(function, cache=True)
     except RuntimeError:

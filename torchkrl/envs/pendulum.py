@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,10 +19,21 @@ from torchkrl.envs.simulator import EVALUATION_SEED, Simulator
 from torchkrl.errors import check_count
 from torchkrl.spaces import Actions, Space, tensor, wrap
 
-GRAVITY, FRICTION, MAX_SPEED, STEP_SECONDS = 9.81, 0.01, 10.0, 0.1
+GRAVITY, FRICTION, MAX_SPEED, STEP_SECONDS, SUBSTEPS = 9.81, 0.01, 10.0, 0.1, 2
 # Mean returns on the 100 standard starts: random torques, and dynamic programming on 600 x 601.
 RANDOM_RETURN, OPTIMAL_RETURN = -0.95, 31.24
 STANDARD_STARTS = 100
+UPRIGHT = CosineReward(0)
+
+
+class Physics(NamedTuple):
+    """The equation's constants, for its compiled form."""
+
+    gravity: float
+    friction: float
+    max_speed: float
+    seconds: float
+    substeps: int
 
 
 @dataclass(eq=False)
@@ -36,7 +48,7 @@ class Pendulum(Simulator):
     observations = Space(("angle", "speed"), (-math.pi, -MAX_SPEED), (math.pi, MAX_SPEED), (0,))
     actions = Actions(("torque",), (-5.0,), (5.0,), choices=((0.0,), (-5.0,), (5.0,)))
     symmetric = True
-    state_reward = CosineReward(0)
+    state_reward = UPRIGHT
 
     distractors: int = 0
 
@@ -51,13 +63,22 @@ class Pendulum(Simulator):
     def process_noise(self) -> Sequence[float] | None:
         return [0.0, 0.0, *[3**-0.5] * self.distractors] if self.distractors else None
 
+    def physics(self) -> Physics:
+        return Physics(GRAVITY, FRICTION, MAX_SPEED, STEP_SECONDS, SUBSTEPS)
+
+    def is_unchanged(self) -> bool:
+        methods = self.move, self.reward, self.step, self.terminal
+        own = all(getattr(method, "__module__", "").startswith("torchkrl.") for method in methods)
+        return own and super().is_unchanged() and self.state_reward is UPRIGHT and not self.fenced
+
     def move(self, states: States, actions: Controls) -> States:
         torque = actions[..., 0]
 
         def acceleration(angle: Tensor, speed: Tensor) -> Tensor:
             return torque.add(angle.sin(), alpha=GRAVITY).add(speed, alpha=-FRICTION)
 
-        angle, speed = runge_kutta(acceleration, states[..., 0], states[..., 1], STEP_SECONDS, 2)
+        start = states[..., 0], states[..., 1]
+        angle, speed = runge_kutta(acceleration, *start, STEP_SECONDS, SUBSTEPS)
         moved = torch.stack([wrap(angle), speed.clamp(-MAX_SPEED, MAX_SPEED)], -1)
         return pad(moved, (0, self.distractors)) if self.distractors else moved
 

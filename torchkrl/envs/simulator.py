@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from torchkrl.dynamics import Controls, Dynamics, Numbers, Prediction, States, rollout
+from torchkrl.dynamics import Controls, Dynamics, Numbers, Prediction, States, Trajectory, rollout
 from torchkrl.envs.base import (
     Act,
     Environment,
@@ -39,6 +39,15 @@ class Rollout(NamedTuple):
     states: Float[Tensor, "step replica episode dim"]
     rewards: Float[Tensor, "step replica episode"]
     alive: Bool[Tensor, "step replica episode"]
+
+
+@runtime_checkable
+class Follower(Protocol):
+    """A policy that can take many steps in one call, in some simulators that never terminate."""
+
+    def follows(self, simulator: "Simulator") -> bool: ...
+
+    def follow(self, starts: States, steps: int, noise: Tensor | None) -> Trajectory: ...
 
 
 @dataclass(eq=False)
@@ -108,6 +117,13 @@ class Simulator(Environment, Dynamics):
             return None
         return streams.normal("process", counter, *shape, self.observations.size, skip=skip)
 
+    def noise_over(self, streams: Streams, times: range) -> Float[Tensor, "step stream dim"] | None:
+        """The process noise of these steps."""
+        if self.process_noise is None:
+            return None
+        normals = [streams.normal("process", time, self.observations.size) for time in times]
+        return torch.stack(normals) * tensor(self.process_noise, streams.device)
+
     def sample(self, streams: Streams, count: int, first: int = 0) -> Transitions:
         """Single steps from uniform states and actions: `count` of a list, from `first`."""
         states, actions = (
@@ -135,7 +151,17 @@ class Simulator(Environment, Dynamics):
         """The evaluation episodes. An episode that has ended keeps its state and earns nothing."""
         starts = self.evaluation_starts(episodes, device).expand(replicas, -1, -1)
         streams = Streams.seeded(EVALUATION_SEED, starts.shape[1], device)
-        chunk = max((CPU_CHUNK if starts.is_cpu else GPU_CHUNK) // replicas, 1)
+        if isinstance(act, Follower) and act.follows(self):
+            noise = self.noise_over(streams, range(self.horizon))
+            path = act.follow(starts, self.horizon, None if noise is None else noise[:, None])
+        else:
+            path = self._step_through(act, starts, streams)
+        states, alive = path.states[1:], ~self.terminal(path.states[1:])
+        rewards = self.reward(path.states[:-1], path.actions, states)
+        return Rollout(states, torch.cat([rewards[:1], rewards[1:] * alive[:-1]]), alive)
+
+    def _step_through(self, act: Act, starts: States, streams: Streams) -> Trajectory:
+        chunk = max((CPU_CHUNK if starts.is_cpu else GPU_CHUNK) // len(starts), 1)
         steppers = [stepper(act) for _ in starts.split(chunk, 1)]
 
         def policy(states: States, time: int) -> Controls:
@@ -144,13 +170,10 @@ class Simulator(Environment, Dynamics):
 
         def adjust(states: States, moved: States, time: int) -> States:
             if (normal := self.draw_noise(streams, time)) is not None:
-                moved = moved + normal * tensor(self.process_noise, device)
+                moved = moved + normal * tensor(self.process_noise, starts.device)
             return states.where(self.terminal(states)[..., None], moved) if time else moved
 
-        path = rollout(self.move, policy, starts, self.horizon, adjust)
-        states, alive = path.states[1:], ~self.terminal(path.states[1:])
-        rewards = self.reward(path.states[:-1], path.actions, states)
-        return Rollout(states, torch.cat([rewards[:1], rewards[1:] * alive[:-1]]), alive)
+        return rollout(self.move, policy, starts, self.horizon, adjust)
 
     def mean_return(self, rewards: Float[Tensor, "step replica episode"]) -> Tensor:
         times = torch.arange(len(rewards), dtype=rewards.dtype, device=rewards.device)
@@ -184,6 +207,22 @@ class SimulatorInstances(Instances):
         self.ages = self.ages + which
         self.clock += 1
         return Step(self.states, rewards, terminated, self.ages >= self.simulator.horizon, which)
+
+    def follow(self, which: Flags, policy: Follower, steps: int) -> Transitions:
+        """So many calls of `step`, of which only the last may end an episode."""
+        simulator, taken = self.simulator, which[:, None].repeat(1, steps)
+        noise = simulator.noise_over(self.streams, range(self.clock, self.clock + steps))
+        path = policy.follow(
+            self.states[:, None], steps, None if noise is None else noise[:, :, None]
+        )
+        states, actions = (part[:, :, 0].transpose(0, 1) for part in path)
+        states = states.where(which[:, None, None], states[:, :1])
+        now, later = states[:, :-1].contiguous(), states[:, 1:].contiguous()
+        truncated = self.ages[:, None] + taken.cumsum(1) >= simulator.horizon
+        self.states, self.ages = states[:, -1].clone(), self.ages + steps * which
+        self.clock += steps
+        rewards, ended = simulator.reward(now, actions, later), torch.zeros_like(taken)
+        return Transitions(now, actions, rewards, later, ended, truncated, taken)
 
     def state(self) -> dict[str, Any]:
         return {"states": self.states, "ages": self.ages, "clock": self.clock}

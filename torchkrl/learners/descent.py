@@ -43,18 +43,24 @@ def bellman_columns(
     return basis(states).addcmul_(basis(next_states), ~terminated[..., None], value=-gamma)
 
 
+def choose_offers(
+    total: int, most: int, streams: Streams, counter: int
+) -> Int[Tensor, "#replica offered"]:
+    """All of a list or, past `most`, a random subset."""
+    if total <= most:
+        return torch.arange(total, device=streams.device)[None]
+    # One from each of `most` equal stretches of the list, which hardly ever repeats.
+    within = streams.uniform("candidates", counter, most)
+    return ((within + torch.arange(most, device=streams.device)) * (total / most)).long()
+
+
 def offer(
     expansion: KernelExpansion, states: Tensor, most: int, streams: Streams, counter: int
 ) -> tuple[Features, Int[Tensor, "replica offered"]]:
     """Every kind on every state or, past `most`, a random subset; and the row of each centre."""
     replicas, count, dims = states.shape
     kinds = expansion.kernel.kinds(dims)
-    if (total := count * kinds) <= most:
-        chosen = torch.arange(total, device=states.device).expand(replicas, -1)
-    else:
-        # One from each of `most` equal stretches of the list, which hardly ever repeats.
-        within = streams.uniform("candidates", counter, most)
-        chosen = ((within + torch.arange(most, device=states.device)) * (total / most)).long()
+    chosen = choose_offers(count * kinds, most, streams, counter).expand(replicas, -1)
     rows = chosen // kinds
     centres = states.take_along_dim(rows[..., None], 1)
     return Features(centres, chosen % kinds, torch.full_like(rows, SHARED)), rows
@@ -62,17 +68,28 @@ def offer(
 
 def prune(expansion: KernelExpansion, states: Tensor, which: Bool[Tensor, "replica"]) -> None:
     """Refit these replicas' functions, on `states` and their own centres, with fewer features."""
+    if not states.is_cpu:
+        weights = _refit(expansion, states).where(which[:, None], expansion.weights)
+    else:
+        # One replica's columns fit in the cache, and have no padding to change their rounding.
+        weights = expansion.weights.clone()
+        for replica in which.nonzero()[:, 0].tolist():
+            refitted = _refit(expansion.replica(replica), states[replica, None])[0]
+            weights[replica, : len(refitted)] = refitted
+    expansion.assign(expansion.features, weights)
+
+
+def _refit(expansion: KernelExpansion, states: Tensor) -> Float[Tensor, "replica feature"]:
     used = torch.cat([torch.ones_like(states[..., 0], dtype=torch.bool), expansion.mask], 1)
     columns = expansion.basis(expansion.features)(torch.cat([states, expansion.centres], 1))
     columns *= used[..., None]
-    result = EGD()(
+    return EGD()(
         columns,
         torch.bmm(columns, expansion.weights[..., None])[..., 0],
-        penalty=columns.norm(dim=1).clamp(min=1e-300),
+        penalty=columns.square().sum(1).sqrt_().clamp(min=1e-300),
         mask=expansion.mask,
         residual_ratio=PRUNED_ERROR,
-    )
-    expansion.assign(expansion.features, result.weights.where(which[:, None], expansion.weights))
+    ).weights
 
 
 def grow(

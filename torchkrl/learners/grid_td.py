@@ -12,6 +12,7 @@ from torchkrl.kernels import Gaussians, KernelSet
 from torchkrl.learners.descent import bellman_columns, check_kernel
 from torchkrl.learners.lookahead import LookaheadLearner
 from torchkrl.planners.value.support import Support
+from torchkrl.spaces import as_array
 
 # The grid grows as a power of the coordinates, and every step visits all of it.
 MOST_FEATURES = 20_000
@@ -56,7 +57,18 @@ class GridTD(LookaheadLearner):
         zeros = centres.new_zeros(self.replicas, count)
         self.weights: Float[Tensor, "replica feature"] = torch.nn.Buffer(zeros)
 
+    def warm_up(self) -> None:
+        super().warm_up()
+        if self.compiled:
+            self._descend_compiled(self.no_transitions())
+
     def update(self, transitions: Transitions) -> None:
+        (self._descend_compiled if self.compiled else self._descend)(transitions)
+        if not self.weights.abs().max() < 1e100:
+            raise InputError("grid_td diverged. Lower learner.step_size or learner.narrowing.")
+        self.values.assign(self.grid, self.weights)
+
+    def _descend(self, transitions: Transitions) -> None:
         basis, valid = self.values.basis(self.grid), transitions.valid
         steps = transitions.states, transitions.next_states, transitions.terminated
         now, differences = basis(transitions.states), bellman_columns(basis, *steps, self.gamma)
@@ -67,6 +79,13 @@ class GridTD(LookaheadLearner):
             trace += now[:, step]
             self.weights.addcmul_(trace, (delta * valid[:, step])[:, None], value=self.rate)
             trace *= decay[:, step, None]
-        if not self.weights.abs().max() < 1e100:
-            raise InputError("grid_td diverged. Lower learner.step_size or learner.narrowing.")
-        self.values.assign(self.grid, self.weights)
+
+    def _descend_compiled(self, transitions: Transitions) -> None:
+        from torchkrl.kernels.numba_gaussians import Metric
+        from torchkrl.learners.numba_td import Steps, trace_updates
+        from torchkrl.numba_math import over_replicas
+
+        steps = Steps.of(transitions, self.gamma, self.trace_decay)
+        grid = as_array(self.grid.centres[0]), as_array(self.grid.kinds[0])
+        given = Metric.of(self.values), steps, *grid, self.weights.numpy(), self.rate
+        over_replicas(trace_updates, given, self.replicas)

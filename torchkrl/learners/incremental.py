@@ -2,15 +2,25 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from torchkrl.envs import Transitions
+from torchkrl.envs.base import Flags
 from torchkrl.errors import check_count
 from torchkrl.kernels import Basis, Features, Gaussians, KernelSet
-from torchkrl.learners.descent import Columns, check_descent, compile_descent, grow, offer, prune
+from torchkrl.learners.descent import (
+    Columns,
+    check_descent,
+    choose_offers,
+    compile_descent,
+    grow,
+    offer,
+    prune,
+)
 from torchkrl.learners.lookahead import LookaheadLearner
 from torchkrl.learners.returns import PerStep, temporal_differences
 
@@ -21,6 +31,8 @@ REMEMBERED = 1500
 @dataclass(eq=False, repr=False, kw_only=True)
 class IncrementalTD(LookaheadLearner):
     """TD by one descent an episode, over the features in use and every kernel on its states."""
+
+    residual: ClassVar[bool] = False  # Whether `columns` are k(s) - gamma k(s'), or else k(s).
 
     kernel: KernelSet = field(default_factory=Gaussians)
     alpha: float = 0.77
@@ -44,6 +56,9 @@ class IncrementalTD(LookaheadLearner):
 
     def warm_up(self) -> None:
         compile_descent(self.device)
+        super().warm_up()
+        if self.compiled:
+            self._grow_compiled(self.no_transitions())
 
     @abstractmethod
     def columns(self, basis: Basis, transitions: Transitions) -> Columns:
@@ -53,6 +68,29 @@ class IncrementalTD(LookaheadLearner):
     def targets(self, deltas: PerStep, transitions: Transitions) -> PerStep: ...
 
     def update(self, transitions: Transitions) -> None:
+        if not self.compiled:
+            self._grow(transitions)
+        elif (left := self._grow_compiled(transitions)).any():
+            # The reference tries again in other units, and explains numbers that are not finite.
+            self._grow(transitions._replace(valid=transitions.valid & left[:, None]))
+        self.updates += 1
+        if self.prune_every is not None:
+            self.visited = torch.cat([self.visited, transitions.states], 1)[:, -REMEMBERED:].clone()
+            if self.updates % self.prune_every == 0:
+                prune(self.values, self.visited, transitions.valid.any(1))
+
+    def _grow_compiled(self, transitions: Transitions) -> Flags:
+        from torchkrl.learners import numba_sparse, numba_td  # Importing Numba is slow.
+
+        _, rows, dims = transitions.states.shape
+        total = rows * self.kernel.kinds(dims)
+        offers = choose_offers(total, self.candidates, self.streams, int(self.updates))
+        steps = numba_td.Steps.of(transitions, self.gamma, getattr(self, "trace_decay", 0.0))
+        ratios = float(self.residual_ratio), float(self.lambda_ratio)
+        rule = numba_sparse.Rule(float(self.alpha), *ratios, self.residual)
+        return numba_sparse.grow(self.values, steps, offers, rule)
+
+    def _grow(self, transitions: Transitions) -> None:
         values, valid, updates = self.values, transitions.valid, int(self.updates)
         now, later = (
             values(states)[..., 0] for states in (transitions.states, transitions.next_states)
@@ -75,8 +113,3 @@ class IncrementalTD(LookaheadLearner):
             residual_ratio=self.residual_ratio,
             lambda_ratio=self.lambda_ratio,
         )
-        self.updates += 1
-        if self.prune_every is not None:
-            self.visited = torch.cat([self.visited, transitions.states], 1)[:, -REMEMBERED:].clone()
-            if self.updates % self.prune_every == 0:
-                prune(values, self.visited, valid.any(1))

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from jaxtyping import Int
 from torch import Tensor
 
-from torchkrl.errors import InputError, check_count, check_number
+from torchkrl.envs import Transitions
+from torchkrl.errors import InputError, check_choice, check_count, check_number
 from torchkrl.kernels import KernelExpansion, KernelSet, Scaling
 from torchkrl.learners.base import Chart, Learner
 from torchkrl.policies import Lookahead
@@ -18,14 +19,17 @@ class LookaheadLearner(Learner):
     Args:
         gamma: the discount.
         action_levels: values tried on each axis of a continuous action.
+        backend: "auto" runs built-in parts as compiled loops on the CPU, and "torch" never does.
     """
 
     gamma: float = 0.9
     action_levels: int = 3
+    backend: str = "auto"
 
     def check(self) -> None:
         check_number("learner.gamma", self.gamma, "[0, 1)")
         check_count("learner.action_levels", self.action_levels, least=2, most=201)
+        check_choice("learner.backend", self.backend, ["auto", "torch"])
 
     def build_values(self, kernel: KernelSet, narrowing: float = 1.0) -> None:
         if self.task.model is None:
@@ -42,12 +46,22 @@ class LookaheadLearner(Learner):
             )
         scaling = Scaling.of(self.task.observations, self.replicas, self.device, narrowing)
         self.values = KernelExpansion(kernel, scaling)
+        built_in = self.is_unchanged() and kernel.is_unchanged()
+        self.compiled = self.backend == "auto" and self.device.type == "cpu" and built_in
         # In a tuple, so that the module does not store the values a second time.
         self._greedy = (self._lookahead(self.values),)
 
     def _lookahead(self, values: KernelExpansion) -> Lookahead:
         options = self.task.actions.options(self.action_levels, self.device)
-        return Lookahead(self.model, values, options, self.gamma)
+        return Lookahead(self.model, values, options, self.gamma, self.compiled)
+
+    def warm_up(self) -> None:
+        if (greedy := self.controller()).follows(self.model):
+            greedy.follow(self.values.centres[:, :0], 0, None)
+
+    def no_transitions(self) -> Transitions:
+        sizes = self.task.observations.size, self.task.actions.size
+        return Transitions.empty(self.replicas, *sizes, self.device)
 
     @property
     def steps_per_update(self) -> int:

@@ -14,6 +14,7 @@ class ResidualTD(IncrementalTD):
     """Residual-gradient TD: k(s_t) - gamma k(s_{t+1}) fits delta_t, so noise biases it."""
 
     name = "residual_td"
+    residual = True
     residual_ratio: float = 0.5
 
     def columns(self, basis: Basis, transitions: Transitions) -> Columns:

@@ -54,6 +54,7 @@ class SparseLSTD(LookaheadLearner):
         self.rounds: Int[Tensor, ""] = torch.nn.Buffer(none.sum().long())
 
     def warm_up(self) -> None:
+        super().warm_up()
         compile_descent(self.device)
 
     @property

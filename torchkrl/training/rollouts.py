@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchkrl.envs import Environment, Instances, Transitions
 from torchkrl.envs.base import Flags
+from torchkrl.envs.simulator import Follower, SimulatorInstances
 from torchkrl.errors import InputError
 from torchkrl.learners import KernelQ, Learner
 from torchkrl.learners.lookahead import LookaheadLearner
@@ -110,11 +111,19 @@ class Rollouts(Source):
     def collect(self, learner: Learner, interrupted: Callable[[], bool]) -> None:
         if self._primer is not None:
             return
-        instances, wanted = self.opened(), learner.steps_per_update
-        while len(self.pending) < wanted and (active := self.within_budget()).any():
+        instances, follower = self.opened(), None
+        if isinstance(learner, LookaheadLearner) and isinstance(instances, SimulatorInstances):
+            greedy = learner.controller() if learner.compiled else None
+            follower = greedy if greedy and greedy.follows(instances.simulator) else None
+        wanted = learner.steps_per_update - sum(part.valid.shape[1] for part in self.pending)
+        while wanted > 0 and (active := self.within_budget()).any():
             if interrupted():
                 return
-            self.step(instances, learner.act, active)
+            if follower is None:
+                self.step(instances, learner.act, active)
+            else:
+                self._follow(instances, follower, active, wanted)
+            wanted -= self.pending[-1].valid.shape[1]
 
     def gather(self, learner: Learner) -> Transitions:
         if self._primer is not None:
@@ -129,9 +138,7 @@ class Rollouts(Source):
         with self._mode():
             self._step(instances, act, active)
 
-    def _step(
-        self, instances: Instances, act: Callable[[Tensor, int], Tensor], active: Flags
-    ) -> None:
+    def _start(self, instances: Instances, active: Flags) -> None:
         starting = active & ~self.running
         if starting.any():
             self.observations = instances.reset(starting, self.episodes)
@@ -139,6 +146,36 @@ class Rollouts(Source):
             self.returns.masked_fill_(starting, 0.0)
             self.running.logical_or_(starting)
             self._start_episodes(starting)
+
+    def _record(self, steps: Transitions) -> None:
+        self.pending.append(steps)
+        if self.settings.write_log:
+            self.journal.append(steps)
+
+    @torch.inference_mode()
+    def _follow(self, instances: Any, policy: Follower, active: Flags, most: int) -> None:
+        """Take up to `most` steps at once, and stop where an episode or a budget ends."""
+        self._start(instances, active)
+        horizon = instances.simulator.horizon
+        longest = min(horizon, self.settings.max_episode_steps or horizon)
+        left = longest - self.ages
+        if self.settings.transitions is not None:
+            left = left.minimum(self.settings.transitions - self.transitions)
+        count = max(min(most, int(left[active].min())), 1)
+        steps = instances.follow(active, policy, count)
+        self.clock += count
+        self.transitions.add_(active, alpha=count)
+        self.ages.add_(active, alpha=count)
+        self.returns.add_(steps.rewards.cumsum(1)[:, -1] * active)
+        steps.truncated[:, -1] |= self.ages >= longest
+        self._record(steps)
+        self._finish(steps.truncated[:, -1] & active)
+        self.observations = instances.states
+
+    def _step(
+        self, instances: Instances, act: Callable[[Tensor, int], Tensor], active: Flags
+    ) -> None:
+        self._start(instances, active)
         actions = act(self.observations, self.clock)
         step = instances.step(active, actions)
         self.clock += 1
@@ -149,9 +186,7 @@ class Rollouts(Source):
         if self.settings.max_episode_steps is not None:
             truncated = truncated | (self.ages >= self.settings.max_episode_steps)
         row = (self.observations, actions, step.rewards, step.observations, step.terminated)
-        self.pending.append(Transitions(*(part[:, None] for part in (*row, truncated, step.taken))))
-        if self.settings.write_log:
-            self.journal.append(self.pending[-1])
+        self._record(Transitions(*(part[:, None] for part in (*row, truncated, step.taken))))
         self._finish((step.terminated | truncated) & step.taken)
         self.observations = step.observations
         if step.failure is not None:

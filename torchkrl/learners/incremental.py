@@ -11,7 +11,7 @@ from torch import Tensor
 from torchkrl.envs import Transitions
 from torchkrl.envs.base import Flags
 from torchkrl.errors import check_count
-from torchkrl.kernels import Basis, Features, Gaussians, KernelSet
+from torchkrl.kernels import Basis, Features, Gaussians, KernelExpansion, KernelSet
 from torchkrl.learners.descent import (
     Columns,
     check_descent,
@@ -58,7 +58,7 @@ class IncrementalTD(LookaheadLearner):
         compile_descent(self.device)
         super().warm_up()
         if self.compiled:
-            self._grow_compiled(self.no_transitions())
+            self._grow_compiled(self.values.replica(0), self.no_transitions())
 
     @abstractmethod
     def columns(self, basis: Basis, transitions: Transitions) -> Columns:
@@ -70,7 +70,7 @@ class IncrementalTD(LookaheadLearner):
     def update(self, transitions: Transitions) -> None:
         if not self.compiled:
             self._grow(transitions)
-        elif (left := self._grow_compiled(transitions)).any():
+        elif (left := self._grow_compiled(self.values, transitions)).any():
             # The reference tries again in other units, and explains numbers that are not finite.
             self._grow(transitions._replace(valid=transitions.valid & left[:, None]))
         self.updates += 1
@@ -79,7 +79,7 @@ class IncrementalTD(LookaheadLearner):
             if self.updates % self.prune_every == 0:
                 prune(self.values, self.visited, transitions.valid.any(1))
 
-    def _grow_compiled(self, transitions: Transitions) -> Flags:
+    def _grow_compiled(self, values: KernelExpansion, transitions: Transitions) -> Flags:
         from torchkrl.learners import numba_sparse, numba_td  # Importing Numba is slow.
 
         _, rows, dims = transitions.states.shape
@@ -88,7 +88,7 @@ class IncrementalTD(LookaheadLearner):
         steps = numba_td.Steps.of(transitions, self.gamma, getattr(self, "trace_decay", 0.0))
         ratios = float(self.residual_ratio), float(self.lambda_ratio)
         rule = numba_sparse.Rule(float(self.alpha), *ratios, self.residual)
-        return numba_sparse.grow(self.values, steps, offers, rule)
+        return numba_sparse.grow(values, steps, offers, rule)
 
     def _grow(self, transitions: Transitions) -> None:
         values, valid, updates = self.values, transitions.valid, int(self.updates)

@@ -21,6 +21,9 @@ from torchkrl.numba_math import compiled, over_replicas
 from torchkrl.spaces import as_array
 
 Vector = Float[np.ndarray, "entry"]
+# The descent's records, which hold arrays here in place of tensors.
+ArrayProblems: Any = Problems
+ArraySolutions: Any = Solutions
 
 
 class Rule(NamedTuple):
@@ -50,7 +53,7 @@ def descend(
     for j in range(count):
         mask[0, 0, j] = True
     numbers[0, 0, 0] = 0.0
-    problem = Problems(
+    problem = ArrayProblems(
         columns.reshape(1, rows, count),
         targets.reshape(1, 1, rows),
         penalty.reshape(1, 1, count),
@@ -66,7 +69,7 @@ def descend(
     )
     weights, counts = np.empty((1, 1, count)), np.empty((2, 1, 1), np.int64)
     path = np.empty((1, 1, 0)), np.empty((1, 1, 0, count))
-    solved = Solutions(weights, numbers[1], counts[0], counts[1], numbers[2], path[0], path[1])
+    solved = ArraySolutions(weights, numbers[1], counts[0], counts[1], numbers[2], path[0], path[1])
     descend_slice(problem, solved, rows - rows, rows // rows)
     return weights[0, 0], solved.gap[0, 0] <= SOLVED
 

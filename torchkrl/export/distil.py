@@ -1,11 +1,12 @@
 """A trajectory planner as a kernel expansion, taught along the trajectories that it takes."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from torchkrl.dynamics import Controls, Numbers, States
@@ -18,15 +19,17 @@ from torchkrl.planners.base import MDP, Planner, PlannerState
 from torchkrl.planners.trajectory.planner import TrajectoryPlanner
 from torchkrl.policies.agent import Agent
 from torchkrl.policies.sparse import Confined
-from torchkrl.spaces import Space
+from torchkrl.spaces import Space, varying, wrap_axes
 from torchkrl.streams import Streams
 
 # The planner drives in the first round, and the expansion in the others. Each round has so many
-# rollouts of so many horizons.
+# rollouts of so many horizons. A quarter start where the last expansion did worst.
 ROUNDS, ROLLOUTS, HORIZONS = 6, 24, 1.2
 # Each state also teaches at points about it, through the plan's feedback gains. The sizes are
 # shares of the data's spread, and the last is the noise on the rollouts.
 NEIGHBOURS, NOISE = (0.03, 0.1), 0.01
+# Starts are scattered about the data by up to this share, since episodes may begin elsewhere.
+SCATTER = 0.8
 MOST_STATES = 9000
 # Of a GP's signal. With less noise its weights grow until float32 cannot add them up.
 FLOAT_NOISE = 1e-3
@@ -51,6 +54,15 @@ class Imitator(Planner):
 
     def is_outside(self, states: States) -> Bool[Tensor, "point"]:
         return (self.box.clamped(states) != states).any(1)
+
+
+class Student(NamedTuple):
+    """An expansion, its actions in states, its returns from the test starts, and its errors."""
+
+    policy: Confined
+    drive: Callable[[States, int], Controls]
+    returns: Numbers
+    cost: dict[str, float]
 
 
 def small_law(model: Narx, states: States, actions: Controls, centres: int) -> Narx:
@@ -88,55 +100,102 @@ def starting_states(data: Transitions, number: int, count: int = ROLLOUTS) -> St
     return torch.cat([firsts[some], along[rows]])
 
 
+def model_returns(
+    planner: Planner,
+    data: Transitions,
+    policy: Callable[[States, int], Controls],
+    starts: States,
+    steps: int,
+) -> Numbers:
+    """The return from each start, in the planner's model.
+
+    A failing policy runs far from the data, where a learned reward can be anything. So outside the
+    planner's region, a step earns no more than the worst reward seen.
+    """
+    path, rewards, alive = planner.mdp.rollout(policy, starts, steps)
+    outside = planner.is_outside(path.states[:-1].flatten(0, 1)).view(steps, -1)
+    worst = planner.mdp(data.states[-2000:], data.actions[-2000:], epistemic=False).reward.min()
+    return rewards.where(~outside, rewards.minimum(worst * alive)).sum(0)
+
+
+def _lesson(
+    planner: TrajectoryPlanner,
+    states: States,
+    drive: Callable[[States, int], Controls] | None,
+    draws: Float[Tensor, "step kind point dim"],
+) -> tuple[States, Controls]:
+    """The states along rollouts and about them, and the planner's actions there.
+
+    Without `drive`, the planner drives. Each step has a draw for its noise and each neighbour.
+    """
+    points, labels, encoding = [], [], planner.problem.cost.encoding
+    memory, alive = planner.initial_state(states), torch.ones(len(states), dtype=torch.bool)
+    for noise, *offsets in draws:
+        memory[:, 0] = memory[:, 0].sign() * planner.repeat  # So that each call is a decision.
+        actions, memory = planner.act(states, memory)
+        plan = planner.plan_in(memory)
+        points.append(states[alive])
+        labels.append(actions[alive])
+        for size, offset in zip(NEIGHBOURS, offsets, strict=True):
+            nearby = plan.actions[:, 0] + (plan.gains[:, 0] @ (size * offset)[..., None])[..., 0]
+            points.append((states + size * offset)[alive])
+            labels.append(encoding.nearest_action(nearby)[alive])
+        for time in range(planner.repeat):
+            outcome = planner.mdp(
+                states, drive(states, time) if drive else actions, epistemic=False
+            )
+            states, alive = outcome.mean, alive & (outcome.survival > 0.5)
+        alive = alive & ~planner.is_outside(states)
+        states = planner.box.clamped(states + NOISE * noise)
+    return torch.cat(points), torch.cat(labels)
+
+
 def distil(agent: Agent, data: Transitions, most: int) -> tuple[Confined, dict[str, float]]:
     """An expansion of the observations or, if the agent has a filter, of its states.
 
-    `data` is between those states. Of the rounds' expansions, that with the best return in the
-    model is kept.
+    `data` is between those states. Each round gives an expansion, and so does the planner's linear
+    regulator. That with the best return in the model is kept.
     """
     planner: Any = agent.planner
     assert isinstance(planner, TrajectoryPlanner)
-    problem, mdp, streams = planner.problem, planner.mdp, Streams.seeded(0, 1)
+    problem, streams = planner.problem, Streams.seeded(0, 1)
     encoding, steps = problem.cost.encoding, math.ceil(HORIZONS * problem.horizon)
     view = (lambda states: states) if agent.filter else agent.observer.observe
     space = encoding.space if agent.filter else agent.observer.observations
-    tests = starting_states(data, 0, 4 * ROLLOUTS)
-    points, labels, rounds = [], [], []
-    student: Any = None
+    spread = problem.spread * varying(data.visited)
 
-    def drive(states: States, time: int = 0) -> Controls:
-        return student(view(states)[None])[0]
+    def scattered(number: int, count: int) -> States:
+        states = starting_states(data, number, count)
+        sizes = SCATTER * streams.uniform("scatter", number, len(states), 1)[0] * spread
+        offsets = sizes * streams.normal("start", number, *sizes.shape)[0]
+        return planner.box.clamped(states + offsets)
 
-    for number in range(ROUNDS):
-        draws = streams.normal(
-            "distil", number, steps + 1, 1 + len(NEIGHBOURS), ROLLOUTS, len(problem.spread)
-        )[0]
-        states = starting_states(data, number)
-        draws = draws[:, :, : len(states)] * problem.spread
-        states = planner.box.clamped(states + NEIGHBOURS[0] * draws[-1, 0])
-        memory, alive = planner.initial_state(states), torch.ones(len(states), dtype=torch.bool)
-        for noise, *offsets in draws[:-1]:
-            memory[:, 0] = memory[:, 0].sign() * planner.repeat  # So that each call is a decision.
-            actions, memory = planner.act(states, memory)
-            plan = planner.plan_in(memory)
-            points.append(view(states)[alive])
-            labels.append(actions[alive])
-            for size, offset in zip(NEIGHBOURS, offsets, strict=True):
-                nearby = (
-                    plan.actions[:, 0] + (plan.gains[:, 0] @ (size * offset)[..., None])[..., 0]
-                )
-                points.append(view(states + size * offset)[alive])
-                labels.append(encoding.nearest_action(nearby)[alive])
-            for _ in range(planner.repeat):
-                outcome = mdp(states, drive(states) if student else actions, epistemic=False)
-                states, alive = outcome.mean, alive & (outcome.survival > 0.5)
-            alive = alive & ~planner.is_outside(states)
-            states = planner.box.clamped(states + NOISE * noise)
-        seen, chosen = torch.cat(points), torch.cat(labels)
+    def taught(states: States, actions: Controls) -> Student:
+        seen = view(states)
         rows = informative_rows(seen / (seen.std(0) + 1e-300), MOST_STATES)
         imitation = Imitation(space, encoding.actions, seen[rows], most)
-        student = imitation.fitted(seen[rows], chosen[rows])
-        earned = float(mdp.rollout(drive, tests, 2 * steps * planner.repeat)[1].sum(0).mean())
-        rounds.append((earned if math.isfinite(earned) else -math.inf, student))
-    best = max(rounds, key=lambda each: each[0])[1]
-    return best, imitation.cost(best, seen, chosen)
+        policy = imitation.fitted(seen[rows], actions[rows])
+
+        def drive(states: States, time: int) -> Controls:
+            return policy(view(states)[None])[0]
+
+        returns = model_returns(planner, data, drive, tests, 2 * steps * planner.repeat)
+        cost = imitation.cost(policy, seen, actions)
+        return Student(policy, drive, returns.nan_to_num(-math.inf), cost)
+
+    tests, lessons, students = scattered(ROUNDS, 4 * ROLLOUTS), [], []
+    hardest, drive = tests[:0], None
+    for number in range(ROUNDS):
+        starts = torch.cat([hardest, scattered(number, ROLLOUTS - len(hardest))])
+        draws = streams.normal("distil", number, steps, 1 + len(NEIGHBOURS), *starts.shape)[0]
+        lessons.append(_lesson(planner, starts, drive, draws * spread))
+        students.append(taught(*map(torch.cat, zip(*lessons, strict=True))))
+        hardest = tests[students[-1].returns.argsort(stable=True)[: ROLLOUTS // 4]]
+        drive = students[-1].drive
+
+    # Plans ride their limits, so their actions are rough. A balancing act needs a smooth law.
+    (rest, action, gains), states = planner.regulator, torch.cat([x for x, _ in lessons])
+    linear = action + wrap_axes(states - rest, encoding.space.angles) @ gains.T
+    students.append(taught(states, encoding.nearest_action(linear)))
+    best = max(students, key=lambda student: float(student.returns.mean()))
+    return best.policy, best.cost

@@ -165,7 +165,10 @@ def _fit(scaling: Scaling, states: Observations, targets: Tensor, most: int) -> 
     offered = expansion.offer(states[None, informative_rows(scaling(states[None])[0], CENTRES)])
     columns = expansion.basis(offered)(states[None])[0]
     norms, each = columns.norm(dim=0), most // outputs
-    weights = EGD()(columns, targets.T, penalty=norms, max_active=each, lambda_ratio=1e-4).weights
+    # A rotation of the rows leaves the LASSO as it is, and this one leaves far fewer of them.
+    rotated = torch.linalg.qr(torch.cat([columns, targets], 1), mode="r").R
+    design, wanted = rotated.split([columns.shape[1], outputs], 1)
+    weights = EGD()(design, wanted.T, penalty=norms, max_active=each, lambda_ratio=1e-4).weights
     for output, target in enumerate(targets.T):
         used = weights[output] != 0
         weights[output, used] = saturating_fit(

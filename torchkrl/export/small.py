@@ -9,7 +9,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchkrl.dynamics import Controls, States
-from torchkrl.export.distil import Imitator, distil, small_law, starting_states
+from torchkrl.envs import Transitions
+from torchkrl.export.distil import Imitator, distil, model_returns, small_law, starting_states
 from torchkrl.export.shrinking import shrink, typical
 from torchkrl.gp.subsets import spread_out
 from torchkrl.kernels import Gaussians
@@ -108,16 +109,18 @@ def _known(agent: Agent) -> Box:
     return low, high
 
 
-def _model_returns(agent: Agent, small: Agent | Controller, starts: States) -> dict[str, float]:
+def _model_returns(agent: Agent, small: Agent | Controller, data: Transitions) -> dict[str, float]:
     def act(states: States, time: int) -> Controls:
         if isinstance(small, Agent):
             return small.planner.policy()(states, time)
         return small(agent.observer.observe(states)[None])[0]
 
-    steps, mdp = STEPS * agent.planner.repeat, agent.planner.mdp
-    policies = {"model_return_before": agent.planner.policy(), "model_return_after": act}
+    planner, starts = agent.planner, starting_states(data, 0, 12)
+    policies = {"model_return_before": planner.policy(), "model_return_after": act}
+    steps = STEPS * planner.repeat
     return {
-        key: float(mdp.rollout(x, starts, steps)[1].sum(0).mean()) for key, x in policies.items()
+        key: float(model_returns(planner, data, x, starts, steps).mean())
+        for key, x in policies.items()
     }
 
 
@@ -141,7 +144,7 @@ def _of_agent(learner: Any, replica: int, most: int) -> Small:
     else:
         steps = _sampled_steps(learner, replica)
     if learner.task.logged or not learner.task.model:
-        cost |= _model_returns(agent, small or controller, starting_states(data, 0, 12))
+        cost |= _model_returns(agent, small or controller, data)
     return Small(
         controller,
         cost,

@@ -3,13 +3,13 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from numpy.typing import ArrayLike
-from scipy.special import ndtri
 from torch import Tensor
 
 from torchkrl.dynamics import Controls, States
@@ -141,7 +141,8 @@ class Model:
                 model, belief, inputs[:, known - 1 : -1], None, bool(interval)
             )
             half = (
-                ndtri(0.5 + (interval or 0) / 2) * (self.widening * variance + model.sensor).sqrt()
+                NormalDist().inv_cdf(0.5 + (interval or 0) / 2)
+                * (self.widening * variance + model.sensor).sqrt()
             )
             ends = self._ends(mean, half)
             runs = [torch.cat([given, part], 1) for part in (self._observed(mean), *ends)]

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from torchkrl.dynamics import Controls, States
@@ -54,6 +53,8 @@ class Loops(NamedTuple):
 
 def tuned_pi(trials: Trials, outputs: list[int]) -> Loops:
     """Each output gets the action that moves it most, and the gains that score best."""
+    from scipy.optimize import linear_sum_assignment  # It is slow to import.
+
     tracker, device = trials.tracker, trials.goal.device
     low, high = tracker.bounds
     finals = step_responses(tracker.model, trials.starts[0], tracker.horizon)[0, :, -1, outputs].T

@@ -1,6 +1,7 @@
 """The back end for any device: all descents advance in lockstep, one event a step.
 
-No step reads a value back to the host. docs/egd.md derives the events.
+A step reads nothing back to the host, launches the same operations each time, and changes its state
+in place, so a CUDA graph can hold it. docs/egd.md derives the events.
 """
 
 import math
@@ -86,12 +87,13 @@ class Descents:
         # For each slot: the feature, its sign * penalty, and its weight.
         self.index, self.pull, self.weight = self.size[:, :0], self.lam[:, :0], self.lam[:, :0]
         self.left_pull = torch.zeros_like(self.lam)  # Nonzero if `event` has just left.
-        self.running, self.rounds = self.finite & (self.lam > self.floor), 0
+        self.running = self.finite & (self.lam > self.floor)
         self._stop(self.steps >= problems.max_steps, Status.MAX_STEPS)
         self.path_lam = self.lam.repeat(1, knots)
         self.path_weights = self.targets.new_zeros(count, knots, columns)
 
     def reserve(self, slots: int) -> None:
+        """Make room for this many active features. That moves the state, and so ends a graph."""
         if (more := slots - self.pull.shape[1]) > 0:
             self.factors.widen(more)
             parts = self.index, self.pull, self.weight
@@ -109,7 +111,7 @@ class Descents:
     def _stop(self, where: Tensor, status: Status) -> None:
         where = where & self.running
         self.status.masked_fill_(where, status)
-        self.running = self.running ^ where
+        self.running ^= where
 
     def _correlate(self, vector: Tensor) -> Columns:
         """The result lasts until the next call."""
@@ -150,7 +152,7 @@ class Descents:
         self.weight.addcmul_(step, velocity)
         self.correlation.addcmul_(step, slope, value=-1)
         self.excess -= direction.square().sum(2) * step * (2 * self.lam - step)
-        self.lam = self.lam - step
+        self.lam -= step
         return pauses
 
     def advance(self) -> None:
@@ -170,10 +172,11 @@ class Descents:
             speed = direction.square().sum(2)
             needed = (self.excess / speed).masked_fill_(self.excess <= 0, 0.0)
             to_stop = to_floor.fmin(needed / (self.lam + (self.lam.square() - needed).sqrt()))
+        resolution = self.resolution
         if problems.finest < math.inf:
-            self.resolution = ROUNDING * self.lam.clamp(min=problems.finest).minimum(self.lam_0)
+            resolution = ROUNDING * self.lam.clamp(min=problems.finest).minimum(self.lam_0)
             running = running ^ self._pause(time.minimum(to_stop), velocity, direction, slope)
-        goes_on = running & (time + self.resolution < to_stop)
+        goes_on = running & (time + resolution < to_stop)
         held = self.pull != 0
         freed = (self.index == event) & held & goes_on
         exits = freed.any(1, keepdim=True)
@@ -191,9 +194,9 @@ class Descents:
             self.excess -= speed * step * (2 * self.lam - step)
             at_floor = stops & (to_stop == to_floor)
             self._stop(stops ^ at_floor, Status.RESIDUAL_RATIO)
-        self.lam = torch.where(at_floor, self.floor, self.lam - step)
-        self.steps += moves & ((self.size > 0) | (step > self.resolution))
-        self.running = self.running ^ at_floor
+        torch.where(at_floor, self.floor, self.lam - step, out=self.lam)
+        self.steps += moves & ((self.size > 0) | (step > resolution))
+        self.running ^= at_floor
         if problems.max_active < self.rank:
             self._stop(enters & (self.size == problems.max_active), Status.MAX_ACTIVE)
             enters &= self.running
@@ -202,18 +205,16 @@ class Descents:
         taken = free & (free.cumsum(1) == 1) & enters
         self.factors.change(freed.double(), taken.double(), rest, distance)
         left_pull = self.pull.masked_fill(~(freed & leaving), 0.0).sum(1, keepdim=True)
-        self.event = torch.where(moves, event, self.event)
-        self.left_pull = torch.where(moves, left_pull, self.left_pull)
+        torch.where(moves, event, self.event, out=self.event)
+        torch.where(moves, left_pull, self.left_pull, out=self.left_pull)
         self._update_gates(event, enters, exits, offered, left_pull != 0)
         pull = signs.gather(1, event) * self.penalty.gather(1, event)
-        self.pull = torch.where(taken, pull, self.pull).masked_fill_(freed, 0.0)
-        self.index = torch.where(taken, event, self.index)
+        torch.where(taken, pull, self.pull, out=self.pull).masked_fill_(freed, 0.0)
+        torch.where(taken, event, self.index, out=self.index)
         self.weight.masked_fill_(freed, 0.0)
-        self.size = torch.count_nonzero(self.pull, 1)[:, None]
+        torch.sum(self.pull != 0, 1, keepdim=True, out=self.size)
 
-        self.rounds += 1
-        if self.rounds >= problems.max_steps:
-            self._stop(self.steps >= problems.max_steps, Status.MAX_STEPS)
+        self._stop(self.steps >= problems.max_steps, Status.MAX_STEPS)
         if self.path_lam.shape[1]:
             self._record(moves)
 

@@ -11,9 +11,20 @@ torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", default="cuda", help="`cpu` rehearses the tests marked cuda")
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+    wanted = item.get_closest_marker("cuda") and item.config.getoption("gpu") == "cuda"
+    if wanted and not torch.cuda.is_available():
         pytest.skip("no CUDA GPU")
+
+
+@pytest.fixture
+def gpu(request):
+    """The device of a test marked cuda."""
+    return request.config.getoption("gpu")
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from graphs import captured, solve_by_replay
 from lasso_problems import (
     FAMILIES,
     exact_solution,
@@ -19,12 +20,19 @@ from watchers import HostReads, no_stray_tensors
 
 import torchkrl
 from torchkrl import EGD, InputError, Status
+from torchkrl.lasso import numba_backend, torch_backend
+from torchkrl.lasso.problem import Problems
+
+CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 
 
-@pytest.fixture(params=["numba", "torch", pytest.param("cuda", marks=pytest.mark.cuda)])
-def solve(request):
-    """EGD from arrays to arrays, on each back end."""
-    backend, device = ("auto", "cuda") if request.param == "cuda" else (request.param, "cpu")
+@pytest.fixture(params=["numba", "screened", "torch", CUDA])
+def solve(request, gpu, monkeypatch):
+    """EGD from arrays to arrays, on each back end. Only a large problem is screened unasked."""
+    backend = "numba" if request.param in ("numba", "screened") else "torch"
+    device = gpu if request.param == "cuda" else "cpu"
+    if request.param == "screened":
+        monkeypatch.setattr(numba_backend, "SCREENED_ENTRIES", 0)
 
     def move(value):
         return torch.tensor(value, device=device) if isinstance(value, np.ndarray) else value
@@ -60,15 +68,45 @@ def test_the_duality_gap_closes_on_degenerate_problems(solve, family):
 @pytest.mark.parametrize(
     ("rows", "columns", "width"), [(40, 340, 0.15), (300, 500, 0.05), (300, 500, 0.4)]
 )
-def test_cached_products_follow_the_same_path_as_the_torch_back_end(rows, columns, width):
+def test_screening_follows_the_same_path_as_the_torch_back_end(rows, columns, width):
     x, y = kernel_problem(np.random.default_rng(rows), rows, columns, width)
     x = np.hstack([x, x[:, :50], -x[:, 20:70]])
     lams = np.array([0.3, 0.02, 1e-3]) * np.abs(x.T @ y).max()
     given = [torch.tensor(part) for part in (x, y, lams)]
-    cached, plain = (EGD(backend)(*given) for backend in ("numba", "torch"))
-    np.testing.assert_allclose(cached.weights.numpy() @ x.T, plain.weights.numpy() @ x.T, atol=1e-6)
-    for weights, lam in zip(cached.weights.numpy(), lams, strict=True):
+    screened, plain = (EGD(backend)(*given) for backend in ("numba", "torch"))
+    np.testing.assert_allclose(
+        screened.weights.numpy() @ x.T, plain.weights.numpy() @ x.T, atol=1e-6
+    )
+    for weights, lam in zip(screened.weights.numpy(), lams, strict=True):
         assert relative_gap(x, y, weights, lam) < 1e-9
+
+
+def awkward_problem(kind):
+    rng = np.random.default_rng(11)
+    x, y = kernel_problem(rng, 90, 700, 0.12)
+    penalty = rng.uniform(0.9, 1.1, 700)
+    if kind == "dense":
+        x = rng.normal(size=x.shape)
+    if kind == "uneven":
+        units = 10 ** rng.uniform(-6, 6, 700)
+        x, penalty = x * units, penalty * units
+    if kind == "faint tails":  # Each is left out of the rough products, but together they count.
+        x = x + 0.9e-4 * x.max(0) * rng.choice([0, 1], 700)
+    if kind == "near twins":  # Many are at the bound together.
+        x, penalty = x[:, :140].repeat(5, 1) * rng.normal(1, 2e-3, x.shape), np.ones(700)
+    return x, y, penalty
+
+
+@pytest.mark.parametrize("kind", ["local", "dense", "uneven", "faint tails", "near twins"])
+def test_screening_misses_no_event(kind, monkeypatch):
+    x, y, penalty = map(torch.tensor, awkward_problem(kind))
+    given = {"penalty": penalty, "max_steps": 60, "return_path": True}
+    screened = EGD("numba")(x, y, **given)
+    monkeypatch.setattr(numba_backend, "SCREENED_ENTRIES", x.numel() + 1)
+    plain = EGD("numba")(x, y, **given)
+    np.testing.assert_allclose(screened.path_lam, plain.path_lam, rtol=1e-9)
+    # No difference at all would mean that screening had failed, and the plain descent taken over.
+    assert 0 < ((screened.path_weights - plain.path_weights) * penalty).abs().max() < 1e-8
 
 
 def test_many_targets_share_their_features_and_no_square_matrix_is_made():
@@ -301,6 +339,47 @@ def test_the_torch_back_end_waits_for_the_device_at_most_once_in_eight_steps():
     with HostReads() as reads:
         result = EGD("torch")(x, y)
     assert 0 < reads.count <= result.steps / 8
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {},
+        {"max_steps": 7},
+        {"residual_ratio": 0.3, "max_active": 9, "freezes": True, "finest": 1e-4},
+    ],
+)
+def test_one_captured_step_replays_the_whole_descent(device, gpu, rules):
+    """Every branch that a step can take on the host is in one of `rules`."""
+    generator, device = torch.Generator().manual_seed(0), gpu if device == "cuda" else device
+    x, y, base = (
+        torch.randn(shape, dtype=torch.float64, generator=generator).to(device)
+        for shape in [(3, 12, 30), (3, 2, 12), (3, 2, 30)]
+    )
+    penalty, base = torch.ones_like(base), base / 9 * rules.get("freezes", 0)
+    problems = Problems(x, y, penalty, penalty > 0, base, y[..., 0] * 0, 0.01, 0.0, 30, 99, False)
+    problems = problems._replace(**rules)
+    replayed, eager = solve_by_replay(problems, knots=5), torch_backend.solve(problems, 5)
+    assert eager.steps.max() > 6
+    for first, second in zip(replayed, eager, strict=True):
+        torch.testing.assert_close(first, second.flatten(0, 1))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        float,
+        bool,
+        torch.nonzero,
+        torch.Tensor.tolist,
+        lambda x: x[x > 0],
+        lambda x: x.new_tensor([1.0]),
+    ],
+)
+def test_a_step_that_needs_the_host_is_not_captured(step):
+    with pytest.raises(AssertionError, match="host"):
+        captured(lambda: step(torch.ones(1)), torch.device("cpu"))
 
 
 X, Y = problem(8, 4, 3)

@@ -153,11 +153,11 @@ def test_the_device_check_can_fail():
 
 
 @pytest.mark.cuda
-def test_it_trains_on_a_gpu(trained, tmp_path):
+def test_it_trains_on_a_gpu(trained, tmp_path, gpu):
     case, run = trained
-    case.train(case.half, out=tmp_path, device="cuda")
+    case.train(case.half, out=tmp_path, device=gpu)
     resumed = torchkrl.resume(tmp_path, transitions=2 * case.half)
-    assert all(buffer.is_cuda for buffer in resumed.learner.buffers())
+    assert all(buffer.device.type == gpu for buffer in resumed.learner.buffers())
     points = observations(run)
     values = torchkrl.load(tmp_path).value(points)
     np.testing.assert_allclose(values, resumed.policy().value(points), 1e-5, 1e-5)

@@ -15,6 +15,9 @@ class BatchLayout:
         own = [axis for axis in range(len(batch)) if axis not in shared]
         self.batch = batch
         self.order = (*own, *shared)
+        self._leading = tuple(range(len(batch)))
+        self.moves = self.order != self._leading
+        self._shape = [batch[axis] for axis in self.order]
         self.groups = math.prod(batch[axis] for axis in own)
         self.targets = math.prod(batch[axis] for axis in shared)
         one_each = tuple(0 if axis in shared else slice(None) for axis in range(len(batch)))
@@ -22,17 +25,14 @@ class BatchLayout:
 
     def fold(self, tensor: Tensor, *item: int) -> Tensor:
         """[broadcastable to batch, *item] -> [group, target, *item]"""
+        if tensor.ndim <= len(item):
+            return tensor.expand(self.groups, self.targets, *item)
         moved = tensor.expand((*self.batch, *item))
-        if self.order != self._leading:
+        if self.moves:
             moved = moved.movedim(self.order, self._leading)
         return moved.reshape(self.groups, self.targets, *item)
 
     def unfold(self, tensor: Tensor) -> Tensor:
         """[group, target, *item] -> [*batch, *item]"""
-        shape = (*(self.batch[axis] for axis in self.order), *tensor.shape[2:])
-        tensor = tensor.reshape(shape)
-        return tensor if self.order == self._leading else tensor.movedim(self._leading, self.order)
-
-    @property
-    def _leading(self) -> tuple[int, ...]:
-        return tuple(range(len(self.batch)))
+        tensor = tensor.reshape((*self._shape, *tensor.shape[2:]))
+        return tensor.movedim(self._leading, self.order) if self.moves else tensor

@@ -1,6 +1,7 @@
 """The equi-gradient descent as a torch module: checks the input and picks a back end."""
 
 import math
+import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,12 @@ from torchkrl.lasso.rescaling import check_range, retried
 
 # Paths seldom have more than a few knots per feature; the default cap only rules out a hang.
 STEPS_PER_RANK = 200
+# The least that an argument's entries may be, and that rule in words.
+RANGES = {
+    "lambda_min": (0.0, "finite and at least 0"),
+    "penalty": (math.ulp(0.0), "finite and positive; leave a feature out with mask"),
+    "base_weights": (-sys.float_info.max, "finite"),
+}
 
 
 @dataclass(frozen=True)
@@ -88,16 +95,21 @@ class EGD(nn.Module):
         check_count("max_active", max_active, least=0)
         check_count("max_steps", max_steps, least=0)
 
-        def argument(value: object, default: float, dtype: torch.dtype = torch.float64) -> Tensor:
-            value = default if value is None else value
+        def argument(value: object, dtype: torch.dtype = torch.float64) -> Tensor:
             return torch.as_tensor(value, dtype=dtype, device=features.device).detach()
 
-        floor, freezes = argument(lambda_min, 0.0), base_weights is not None
-        penalty, base_weights = argument(penalty, 1.0), argument(base_weights, 0.0)
-        mask = argument(mask, True, torch.bool)
+        def filled(value: float, dtype: torch.dtype = torch.float64) -> Tensor:
+            return torch.full((), value, dtype=dtype, device=features.device)
+
+        given = {"lambda_min": lambda_min, "penalty": penalty, "base_weights": base_weights}
+        values = {name: argument(value) for name, value in given.items() if value is not None}
+        floor = filled(0.0) if lambda_min is None else values["lambda_min"]
+        penalty = filled(1.0) if penalty is None else values["penalty"]
+        base_weights = filled(0.0) if base_weights is None else values["base_weights"]
+        mask = filled(True, torch.bool) if mask is None else argument(mask, torch.bool)
         per_column = {"penalty": penalty, "mask": mask, "base_weights": base_weights}
         layout = BatchLayout(features.detach(), _batch_shape(features, targets, floor, per_column))
-        _check_values(floor, penalty, base_weights)
+        _check_values(values)
         problems = Problems(
             layout.features.double(),
             layout.fold(targets.detach().double(), rows),
@@ -109,7 +121,7 @@ class EGD(nn.Module):
             float(residual_ratio),
             int(max_active),
             int(max_steps),
-            freezes,
+            "base_weights" in values,
         )
         backend = self._solver(features.device)
 
@@ -198,28 +210,20 @@ def _batch_shape(
             )
         batches[name] = tensor.shape[:-1]
     try:
-        return torch.Size(np.broadcast_shapes(*batches.values()))
+        shapes = {shape for shape in batches.values() if shape}
+        return shapes.pop() if len(shapes) == 1 else torch.Size(np.broadcast_shapes(*shapes))
     except ValueError:
         listed = ", ".join(f"{name} {list(shape)}" for name, shape in batches.items() if shape)
         raise InputError(f"EGD batch shapes do not broadcast: {listed}.") from None
 
 
-def _check_values(lambda_min: Tensor, penalty: Tensor, base_weights: Tensor) -> None:
-    # The extremes are NaN if any entry is, and come from the device in one transfer.
-    parts = [part for part in (lambda_min, penalty, base_weights) if part.numel()]
-    if len(parts) < 3:
-        return
-    ends = torch.stack([end for part in parts for end in part.aminmax()]).tolist()
-    rules = {
-        "lambda_min must be finite and at least 0": 0 <= ends[0] <= ends[1] < math.inf,
-        "penalty must be finite and positive; leave a feature out with mask": (
-            0 < ends[2] <= ends[3] < math.inf
-        ),
-        "base_weights must be finite": -math.inf < ends[4] <= ends[5] < math.inf,
-    }
-    for rule, holds in rules.items():
-        if not holds:
-            raise InputError(f"EGD {rule}.")
+def _check_values(values: dict[str, Tensor]) -> None:
+    for name, tensor in values.items():
+        least, rule = RANGES[name]
+        if tensor.numel():
+            low, high = torch.stack(tensor.aminmax()).tolist()  # NaN if any entry is.
+            if not least <= low <= high < math.inf:
+                raise InputError(f"EGD {name} must be {rule}.")
 
 
 def _check_finite(features: Tensor, targets: Tensor) -> None:

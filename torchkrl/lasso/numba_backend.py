@@ -4,22 +4,22 @@ import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from threadpoolctl import ThreadpoolController
 
 from torchkrl import numba_cache
+from torchkrl.lasso import numba_screen
 from torchkrl.lasso.numba_descent import descend
-from torchkrl.lasso.numba_gram import LEAST_RANK
 from torchkrl.lasso.numba_linalg import compiled
 from torchkrl.lasso.problem import Problems, Solutions
 
 # Below this many feature entries in all, starting a thread costs more than it saves.
 THREADED_ENTRIES = 200_000
+# Below this many in one problem, a pass over X costs no more than screening does.
+SCREENED_ENTRIES = 10_000
 
 
 def _entry_point() -> Any:
@@ -30,24 +30,28 @@ def _entry_point() -> Any:
     files = sorted(Path(__file__).parent.glob("*.py"))
     sources = hashlib.sha256(b"".join(map(Path.read_bytes, files))).digest()[:8].hex()
 
-    def descend_slice(problems: Any, solved: Any, first: int, stride: int) -> str:
-        groups, targets, columns = solved.weights.shape
+    def descend_each(problems: Any, solved: Any, first: int, stride: int, least: int) -> str:
+        """Screen the problems if each has at least `least` entries."""
+        (groups, rows, columns), targets = problems.features.shape, solved.lam.shape[1]
+        most_active = min(rows, columns, problems.max_active + 1, problems.max_steps + 2)
+        large = rows * columns >= least
+        screen = numba_screen.empty(rows * large, columns * large, most_active * large)
         for index in range(first, groups * targets, stride):
-            cached = min(problems.features.shape[1], columns) >= LEAST_RANK
-            while not descend(problems, solved, divmod(index, targets), cached) and cached:
+            cached = large
+            while not descend(problems, solved, divmod(index, targets), cached, screen) and cached:
                 cached = not cached  # For a literal False, `descend` would be compiled twice.
         return sources
 
-    return numba_cache.cached(compiled, descend_slice)
+    return numba_cache.cached(compiled, descend_each)
 
 
-descend_slice = _entry_point()
+_descend_each = _entry_point()
 
 
-@cache
-def _blas() -> ThreadpoolController:
-    import_module("scipy.linalg.cython_blas")  # Numba's matrix products call this one.
-    return ThreadpoolController().select(user_api="blas")
+@compiled(inline="always")  # As a call, it would have the whole descent optimised once more.
+def descend_slice(problems: Any, solved: Any, first: int, stride: int) -> None:
+    """For compiled callers: solve every `stride`-th problem, from tuples of row-major arrays."""
+    _descend_each(problems, solved, first, stride, np.int64(SCREENED_ENTRIES))
 
 
 @cache
@@ -56,13 +60,11 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count())
 
 
-def _array(value: Any) -> Any:
+def _array(tensor: torch.Tensor) -> Any:
     """Row-major, so that one compilation serves all; shared rows are kept once."""
-    if not isinstance(value, torch.Tensor):
-        return value
-    array = value.numpy()
-    once = tuple(slice(None if step else 1) for step in array.strides[:2])
-    return np.ascontiguousarray(array[once])
+    array = tensor.numpy()
+    groups, targets = array.strides[:2]
+    return np.ascontiguousarray(array[: None if groups else 1, : None if targets else 1])
 
 
 def solve(problems: Problems, knots: int) -> Solutions:
@@ -86,16 +88,18 @@ def solve(problems: Problems, knots: int) -> Solutions:
         path_weights=empty(knots, columns),
     )
     features: Any = np.ascontiguousarray(problems.features.numpy())
-    given = Problems(features, *map(_array, problems[1:]))
+    given = Problems._make([features, *map(_array, problems[1:6]), *problems[6:]])
 
     count = groups * targets
     threads = (
         min(torch.get_num_threads(), count) if count * rows * columns >= THREADED_ENTRIES else 1
     )
-    with _blas().limit(limits=1):
-        pool = _pool(os.getpid())
-        others = [pool.submit(descend_slice, given, answers, i, threads) for i in range(1, threads)]
-        descend_slice(given, answers, 0, threads)
-        for other in others:
-            other.result()
+
+    def share(first: int) -> None:
+        _descend_each(given, answers, first, threads, SCREENED_ENTRIES)
+
+    others = [_pool(os.getpid()).submit(share, first) for first in range(1, threads)]
+    share(0)
+    for other in others:
+        other.result()
     return Solutions._make(map(torch.from_numpy, answers))

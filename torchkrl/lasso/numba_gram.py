@@ -1,83 +1,69 @@
-"""Cached rows of X'X, which spare a large descent its pass over X at every step.
+"""Rough rows of X'X in 16 bits, each with a bound on its error.
 
-Working from them squares the condition number, so each function says when it cannot be trusted.
+X and these rows are stored in units in which no entry passes 1, as multiples of 1 / FULL.
 """
 
 import numpy as np
+from jaxtyping import Float32, Int16
 
 from torchkrl.lasso import numba_linalg as linalg
-from torchkrl.lasso.numba_linalg import Indices, Matrix, Vector, compiled, dot, in_place
+from torchkrl.lasso.numba_linalg import Indices, Matrix, Vector, in_place
 
-# Below this, a pass over X costs no more than the cache does.
-LEAST_RANK = 32
-FIRST_CAPACITY = 256
-# Entries below this share of a column's largest change its products by no more than rounding.
-NEGLIGIBLE = 1e-13
-# Entries of X that stay in a core's own cache, and in the shared one.
-NEAR, WITHIN_REACH = 100_000, 2_000_000
-# A column's squared distance from the active span, as a share of its own, that X'X resolves.
-LEAST_PIVOT = 1e-7
-MISSING = -1
+Singles = Float32[np.ndarray, "entry"]
+Rough = Int16[np.ndarray, "row entry"]
 
-
-@compiled
-def nearest_missing(times: Vector, places: Indices, most: int) -> Indices:
-    """The features without a cached row that would enter soonest."""
-    chosen, soonest, count = np.empty(most + 1, np.int64), np.empty(most + 1), 0
-    for j in range(len(times)):
-        if places[j] == MISSING and (count < most or times[j] < soonest[most - 1]):
-            i = count
-            while i > 0 and times[j] < soonest[i - 1]:
-                chosen[i], soonest[i] = chosen[i - 1], soonest[i - 1]
-                i -= 1
-            chosen[i], soonest[i], count = j, times[j], min(count + 1, most)
-    return chosen[:count]
-
-
-@compiled
-def fetch(
-    cache: Matrix, used: int, places: Indices, features: Matrix, times: Vector, column: int
-) -> tuple[Matrix, int]:
-    """Add the row of `column`, the next to enter.
-
-    A local kernel needs only the few rows of X on which it lives. Any other column takes a whole
-    pass, which then brings in the features nearest to entering as well.
-    """
-    rows, block = len(features), 12 if features.size < WITHIN_REACH else 32
-    if used + block > len(cache):
-        first = min(rows + block, FIRST_CAPACITY)
-        cache = linalg.enlarged(cache, max(2 * len(cache), first), len(places))
-    entries, lives, count, largest = np.empty(rows), np.empty(rows, np.int64), 0, 0.0
-    for i in range(rows):
-        entries[i] = features[i, column]
-        largest = max(largest, abs(entries[i]))
-    for i in range(rows):
-        entries[count], lives[count] = entries[i], i
-        count += abs(entries[i]) > NEGLIGIBLE * largest
-    if 2 * count <= rows or features.size <= NEAR:
-        linalg.combine_rows(cache[used], features, lives[:count], entries)
-        places[column] = used
-        return cache, used + 1
-    chosen = nearest_missing(times, places, block)
-    columns = np.empty((len(chosen), rows))
-    for k in range(len(chosen)):
-        places[chosen[k]] = used + k
-        for i in range(rows):
-            columns[k, i] = features[i, chosen[k]]
-    np.dot(columns, features, cache[used : used + len(chosen)])
-    return cache, used + len(chosen)
+FULL = 32767.0
+# Rows on which a column is below this share of its height are left out of its products.
+NEGLIGIBLE = 1e-4
+SINGLE_ROUNDING = 2.0**-24
+# Adding this rounds a number, and leaves the integer in the low bits of the sum.
+TO_INTEGER = 1.5 * 2.0**52
 
 
 @in_place
-def append_cached(
-    factor: Matrix, active: Indices, size: int, cache: Matrix, places: Indices, column: int
-) -> bool:
-    """Extend the Cholesky factor by a feature, from its row of X'X."""
-    if size == len(active) or places[column] == MISSING:
-        return False
-    new, products = factor[size], cache[places[column]]
-    for i in range(size):
-        new[i] = (products[active[i]] - dot(factor[i, :i], new)) / factor[i, i]
-    pivot = products[column] - dot(new[:size], new)
-    new[size] = np.sqrt(pivot)
-    return pivot > LEAST_PIVOT * products[column]
+def round_features(rough: Rough, features: Matrix, units: Vector) -> None:
+    """rough = features * units, read in four long streams."""
+
+    def rounded(value: float) -> np.int16:
+        return np.int16(np.float64(value + TO_INTEGER).view(np.int64))
+
+    last, sweeps = len(features) - 1, -(-len(features) // 4)
+    for i0 in range(sweeps):
+        i1, i2, i3 = min(i0 + sweeps, last), min(i0 + 2 * sweeps, last), min(i0 + 3 * sweeps, last)
+        for j in range(len(units)):
+            x0, x1, x2, x3 = features[i0, j], features[i1, j], features[i2, j], features[i3, j]
+            unit = units[j]
+            rough[i0, j], rough[i1, j] = rounded(x0 * unit), rounded(x1 * unit)
+            rough[i2, j], rough[i3, j] = rounded(x2 * unit), rounded(x3 * unit)
+
+
+@in_place
+def rough_products(
+    out: Rough,
+    rough: Rough,
+    column: Vector,
+    unit: float,
+    lives: Indices,
+    entries: Singles,
+    sums: Singles,
+) -> tuple[float, float]:
+    """Write the products of a column, times `unit`, with all those of `rough`.
+
+    Returns what 1 stands for in `out`, and the most by which a product is off. A local kernel
+    needs only the few rows of X on which it lives. The last three arguments are scratch.
+    """
+    kept = dropped = 0.0
+    for i in range(len(column)):
+        entry = abs(column[i] * unit)
+        kept += entry if entry > NEGLIGIBLE else 0.0
+        dropped += 0.0 if entry > NEGLIGIBLE else entry
+    count, share = 0, unit / (1.001 * kept)  # Rounding must not take a sum past FULL.
+    for i in range(len(column)):
+        entries[count], lives[count] = column[i] * share, i
+        count += abs(column[i] * unit) > NEGLIGIBLE
+    linalg.combine_rows(sums, rough, lives[:count], entries)
+    for j in range(len(sums)):
+        out[j] = np.int32(np.rint(sums[j]))
+    # Two roundings to 16 bits, and those of this sum and of the one that it will be a term of.
+    rounding = 1.01 / FULL + SINGLE_ROUNDING * (len(column) / 4 + 32)
+    return 1.001 * kept / FULL, dropped + rounding * kept

@@ -18,8 +18,12 @@ Matrix = Float[np.ndarray, "row entry"]
 
 # Reordering sums lets loops vectorise. Full fastmath would also assume that nothing is NaN.
 compiled = partial(njit, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+# Only compiled code may call these. With no entry from Python, they compile in half the time.
+allocating = partial(compiled, no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=False)
 # For functions that make no array. Counting references to their arguments would add a fifth.
-in_place = partial(compiled, _nrt=False)
+in_place = partial(allocating, _nrt=False)
+# For those that take a whole state at every step, which a call would copy.
+inlined = partial(in_place, forceinline=True)
 
 
 @in_place
@@ -32,23 +36,55 @@ def dot(left: Vector, right: Vector) -> float:
 
 @in_place
 def add_rows(out: Vector, matrix: Matrix, rows: Indices, coefficients: Vector) -> None:
-    """out += coefficients @ matrix[rows], eight rows a sweep to spare stores."""
+    """out += coefficients @ matrix[rows] in the precision of `out`, eight rows a sweep."""
+    real = out.dtype.type
 
     def term(i: int) -> tuple[float, int]:
-        return (coefficients[i], rows[i]) if i < len(rows) else (0.0, rows[-1])
+        return (coefficients[i], rows[i]) if i < len(rows) else (real(0.0), rows[-1])
 
     for i in range(0, len(rows), 8):
         (c0, r0), (c1, r1), (c2, r2), (c3, r3) = term(i), term(i + 1), term(i + 2), term(i + 3)
         if len(rows) - i <= 4:
             for j in range(len(out)):
-                first = c0 * matrix[r0, j] + c1 * matrix[r1, j]
-                out[j] += first + c2 * matrix[r2, j] + c3 * matrix[r3, j]
+                first = c0 * real(matrix[r0, j]) + c1 * real(matrix[r1, j])
+                out[j] += first + c2 * real(matrix[r2, j]) + c3 * real(matrix[r3, j])
             break
         (c4, r4), (c5, r5), (c6, r6), (c7, r7) = term(i + 4), term(i + 5), term(i + 6), term(i + 7)
         for j in range(len(out)):
-            first = c0 * matrix[r0, j] + c1 * matrix[r1, j] + c2 * matrix[r2, j]
-            second = c3 * matrix[r3, j] + c4 * matrix[r4, j] + c5 * matrix[r5, j]
-            out[j] += first + second + c6 * matrix[r6, j] + c7 * matrix[r7, j]
+            first = c0 * real(matrix[r0, j]) + c1 * real(matrix[r1, j])
+            first += c2 * real(matrix[r2, j]) + c3 * real(matrix[r3, j])
+            second = c4 * real(matrix[r4, j]) + c5 * real(matrix[r5, j])
+            out[j] += first + second + c6 * real(matrix[r6, j]) + c7 * real(matrix[r7, j])
+
+
+@in_place
+def survey(products: Vector, heights: Vector, matrix: Matrix, vector: Vector) -> None:
+    """In one pass: products = vector @ matrix, and the largest size in each column.
+
+    A sweep takes eight rows far apart, so memory is read in eight long streams.
+    """
+    sweeps = -(-len(vector) // 8)
+
+    def larger(first: float, second: float) -> float:
+        return first if first > second else second
+
+    def term(i: int, stream: int) -> tuple[float, int]:
+        row = i + stream * sweeps
+        return (vector[row], row) if row < len(vector) else (0.0, i)
+
+    for j in range(len(products)):
+        products[j] = heights[j] = 0.0
+    for i in range(sweeps):
+        (c0, r0), (c1, r1), (c2, r2), (c3, r3) = term(i, 0), term(i, 1), term(i, 2), term(i, 3)
+        (c4, r4), (c5, r5), (c6, r6), (c7, r7) = term(i, 4), term(i, 5), term(i, 6), term(i, 7)
+        for j in range(len(products)):
+            x0, x1, x2, x3 = matrix[r0, j], matrix[r1, j], matrix[r2, j], matrix[r3, j]
+            x4, x5, x6, x7 = matrix[r4, j], matrix[r5, j], matrix[r6, j], matrix[r7, j]
+            first = larger(larger(abs(x0), abs(x1)), larger(abs(x2), abs(x3)))
+            second = larger(larger(abs(x4), abs(x5)), larger(abs(x6), abs(x7)))
+            heights[j] = larger(heights[j], larger(first, second))
+            first = c0 * x0 + c1 * x1 + c2 * x2 + c3 * x3
+            products[j] += first + c4 * x4 + c5 * x5 + c6 * x6 + c7 * x7
 
 
 @in_place
@@ -59,7 +95,7 @@ def combine_rows(out: Vector, matrix: Matrix, rows: Indices, coefficients: Vecto
     add_rows(out, matrix, rows, coefficients)
 
 
-@compiled
+@allocating
 def enlarged(matrix: Matrix, rows: int, columns: int) -> Matrix:
     larger = np.empty((rows, columns))
     for i in range(matrix.shape[0]):

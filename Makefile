@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: chips demo test test-slow lint
+.PHONY: chips demo gpu-check test test-slow lint
 
 demo: $(READY)
 	$(BIN)/python -m torchkrl learner=kernel_td kernel=multi_gauss
@@ -17,6 +17,12 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# A PYTHON that is named is used as it is, and nothing is installed. DEVICE=cpu is a rehearsal.
+DEVICE ?= cuda
+NAMED := $(filter-out file,$(origin PYTHON))
+gpu-check: $(if $(NAMED),,$(READY))
+	$(if $(NAMED),$(PYTHON),$(BIN)/python) -m benchmarks.gpu_check --device $(DEVICE)
 
 # The compilers and simulators for the firmware's tests, from Debian. Without them those tests skip.
 CHIPS := gcc-arm-none-eabi libnewlib-arm-none-eabi qemu-system-arm gcc-avr avr-libc simavr

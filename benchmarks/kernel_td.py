@@ -2,8 +2,6 @@
 
 import argparse
 import json
-import platform
-import re
 import statistics
 import subprocess
 import sys
@@ -16,17 +14,11 @@ import numpy as np
 import torch
 
 import torchkrl
-from benchmarks.measure import interleaved, peak_megabytes
+from benchmarks.measure import interleaved, peak_megabytes, processor
 
 STEPS, ROUNDS = 20_000, 3
 MAIN = ["-m", "torchkrl", "learner=kernel_td", "kernel=multi_gauss"]
 QUIET = {"eval_episodes": 0, "progress": False}
-
-
-def processor() -> str:
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return named[1] if named else platform.processor()
 
 
 def bare_step_seconds() -> float:

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,9 @@ from cases import SMALL_GP
 from rigs import Slider
 
 import torchkrl
-from torchkrl import GPOnline, InputError, KernelQ
+from torchkrl import GPMPC, GPOnline, InputError, KernelQ
+from torchkrl.gp.regression import solve_each
+from torchkrl.parallel import side_by_side
 
 ONLINE = GPOnline(**SMALL_GP, update_steps=10, gamma=0.9)
 
@@ -32,6 +35,39 @@ def test_auto_is_the_cpu_even_beside_a_gpu(monkeypatch, tmp_path, cli):
         assert "no CUDA GPU" in cli("evaluate", "run", *words)[1]
     with pytest.raises(InputError, match="float64"):
         train(KernelQ(), Slider(), device="mps")
+
+
+@pytest.fixture
+def two_threads():
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
+
+
+def test_a_large_batch_of_solves_works_after_the_threads_were_set(two_threads):
+    roots = torch.randn(2, 200, 200, dtype=torch.float64, generator=torch.manual_seed(0))
+    matrices, rights = roots @ roots.mT + torch.eye(200), roots[..., :1]
+    torch.testing.assert_close(matrices @ solve_each(matrices, rights), rights)
+
+
+def test_jobs_run_at_once_and_each_on_one_thread(two_threads):
+    both = threading.Barrier(2, timeout=60)
+
+    def job(name):
+        both.wait()
+        return name, torch.get_num_threads(), torch.is_grad_enabled()
+
+    assert side_by_side(job, ["a", "b"]) == [("a", 1, False), ("b", 1, False)]
+    assert torch.get_num_threads() == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("learner", [ONLINE, GPMPC(update_steps=10)], ids=lambda each: each.name)
+def test_replicas_side_by_side_learn_what_they_would_in_turn(learner, request):
+    in_turn = train(learner, Slider, replicas=2, transitions=30).learner
+    request.getfixturevalue("two_threads")
+    at_once = train(learner, Slider, replicas=2, transitions=30).learner
+    torch.testing.assert_close(at_once.data.actions, in_turn.data.actions, rtol=0, atol=1e-6)
 
 
 class Lagrangian(Slider):

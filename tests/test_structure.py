@@ -14,6 +14,7 @@ ORDER = [
     *[
         "errors",
         "records",
+        "parallel",
         "numba_cache",
         "numba_math",
         "buffers",

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from torchkrl.gp.regression import GaussianProcess, Inputs, Outputs
+from torchkrl.gp.regression import GaussianProcess, Inputs, Outputs, solve_each
 
 # Enough for a standard error, and each long enough to outlast the likeness of neighbours.
 STRETCHES = 10
@@ -30,11 +30,11 @@ def left_out(gp: GaussianProcess, inputs: Inputs, targets: Outputs) -> tuple[Ten
     gram, moment = features @ features.mT + noise * identity, features @ observed
     residuals, variances = [], []
     for part, truth in zip(features.chunk(STRETCHES, 2), observed.chunk(STRETCHES, 1), strict=True):
-        solved = torch.linalg.solve(gram - part @ part.mT, part)
+        solved = solve_each(gram - part @ part.mT, part)
         residuals.append((truth - solved.mT @ (moment - part @ truth))[..., 0])
         variances.append(((noise * solved - part) * part).sum(1))
     variance = torch.cat(variances, 1) + gp.prior_variance(inputs).T
-    return to_weights(torch.linalg.solve(gram, moment)), torch.cat(residuals, 1), variance
+    return to_weights(solve_each(gram, moment)), torch.cat(residuals, 1), variance
 
 
 def _clearly_smaller(errors: Tensor, others: Tensor) -> Bool[Tensor, "output"]:

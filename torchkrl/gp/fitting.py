@@ -9,6 +9,7 @@ from gpytorch.constraints import Positive
 from gpytorch.kernels import LinearKernel, RBFKernel, ScaleKernel
 from jaxtyping import Float
 from linear_operator import to_linear_operator
+from linear_operator.operators import CholLinearOperator
 from torch import Tensor, nn
 
 from torchkrl.gp.minimise import minimise
@@ -106,11 +107,11 @@ class Evidence(nn.Module):
         covariance, targets = prior.covariance_matrix, model.train_targets
         if log_sensor is not None and self.correlation is not None:
             covariance = covariance + log_sensor.exp()[..., None] * self.correlation
-        # Above 800 points GPyTorch would silently turn to approximate solves.
-        with torch.no_grad(), gpytorch.settings.fast_computations(False, False, False):
-            operator = to_linear_operator(covariance.detach())
-            value = type(prior)(prior.mean, operator).log_prob(targets)
-            inverse = torch.cholesky_inverse(operator.cholesky().to_dense())
+        with torch.no_grad():
+            # Given no factor, GPyTorch would silently turn to approximate solves above 800 points.
+            factor = to_linear_operator(covariance.detach()).cholesky()
+            value = type(prior)(prior.mean, CholLinearOperator(factor)).log_prob(targets)
+            inverse = torch.cholesky_inverse(factor.to_dense())
             weights = inverse @ targets[..., None]
             slope = torch.baddbmm(inverse, weights, weights.mT, beta=-0.5, alpha=0.5)
         # The gradient is known in closed form, at a third of the cost of autograd through a factor.

@@ -25,6 +25,11 @@ def trend_terms(inputs: Inputs, degree: int) -> Float[Tensor, "point term"]:
     return torch.cat(powers[: degree + 1], -1)
 
 
+def solve_each(matrices: Float[Tensor, "output row row"], rights: Tensor) -> Tensor:
+    """One at a time: after `torch.set_num_threads`, MKL fails or hangs on a batch of large ones."""
+    return torch.stack([torch.linalg.solve(*pair) for pair in zip(matrices, rights, strict=True)])
+
+
 @record("hyperparameters")
 class Hyperparameters:
     """k(x, x') = signal exp(-|(x - x') / lengths|^2 / 2) + sum_i trend_i t_i(x) t_i(x').
@@ -110,7 +115,7 @@ class GaussianProcess:
     def noise(self) -> Float[Tensor, "output"]:
         return self.prior.noise * self.target_scale.square()
 
-    @property
+    @cached_property
     def process_noise(self) -> Float[Tensor, "output"]:
         """The noise without the sensors' part."""
         sensor = 0.0 if self.prior.sensor is None else self.prior.sensor
@@ -146,9 +151,7 @@ class GaussianProcess:
         features, to_weights = self.features(standardised)
         gram = features @ features.mT
         gram.diagonal(dim1=1, dim2=2).add_(self.prior.noise[:, None])
-        return self.with_weights(
-            to_weights(torch.linalg.solve(gram, features @ targets.T[..., None]))
-        )
+        return self.with_weights(to_weights(solve_each(gram, features @ targets.T[..., None])))
 
     def where(self, outputs: Bool[Tensor, "output"], other: "GaussianProcess") -> "GaussianProcess":
         """This GP for these outputs, and for the others another on the same rows."""

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from torchkrl.gp.regression import GaussianProcess, Inputs, Outputs
+from torchkrl.gp.regression import GaussianProcess, Inputs, Outputs, solve_each
 
 # Whether the next row is the next step.
 Continues = Bool[Tensor, "row"]
@@ -52,4 +52,4 @@ def given_noisy_rows(
         noise = sensor * correlation + process * correlation.diag().diag()
         weighted = torch.cholesky_solve(part.mT, torch.linalg.cholesky(noise))
         gram, moment = gram + part @ weighted, moment + weighted.mT @ observed
-    return gp.with_weights(to_weights(torch.linalg.solve(gram, moment)))
+    return gp.with_weights(to_weights(solve_each(gram, moment)))

@@ -1,8 +1,10 @@
 """What the GP learners of a reward share: fit a model and an objective, plan, and report."""
 
-from collections.abc import Callable
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import starmap
+from typing import Any, TypeVar
 
 import torch
 from jaxtyping import Int
@@ -13,7 +15,7 @@ from torchkrl.envs.base import HeldOut
 from torchkrl.envs.rewards import call_reward, goal_of, widened
 from torchkrl.errors import check_choice, check_number
 from torchkrl.learners.base import Chart
-from torchkrl.learners.gp_report import report, summarise
+from torchkrl.learners.gp_report import Report, report, summarise
 from torchkrl.learners.model_learner import ModelLearner
 from torchkrl.models.encoding import Encoding
 from torchkrl.models.gp_dynamics import GPDynamics, fit_dynamics, unless_rare
@@ -23,6 +25,7 @@ from torchkrl.models.validation import ModelErrors
 from torchkrl.objectives.learned_reward import LearnedReward, fit_reward
 from torchkrl.objectives.objective import Objective
 from torchkrl.objectives.termination import HalfSpaces, fit_terminal_sets
+from torchkrl.parallel import side_by_side
 from torchkrl.planners.value.region import planning_box
 from torchkrl.policies.agent import Agent
 from torchkrl.policies.model_based import ModelBased
@@ -30,8 +33,12 @@ from torchkrl.records import pack, unpack
 from torchkrl.spaces import Space
 from torchkrl.streams import Streams
 
+T = TypeVar("T")
+
 # For tasks that do not discount their own return.
 LONG_HORIZON = 0.99
+# Each pixel of a map is a search over the actions. This is as fine as a usual support.
+MAP_PIXELS = 31
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -68,6 +75,19 @@ class GPLearner(ModelLearner):
         """The replica's last planner, if its states mean the same."""
         agent = self.agents[replica]
         return agent.planner if agent and agent.observer.pairs == observer.pairs else None
+
+    def for_each(self, job: Callable[..., T], arguments: Iterable[tuple[Any, ...]]) -> list[T]:
+        """The replicas' jobs side by side. A log's fit is large enough to use the cores itself."""
+        if self.task.logged or self.device.type != "cpu":
+            return list(starmap(job, arguments))
+        return side_by_side(job, arguments)
+
+    def update(self, transitions: Transitions) -> None:
+        self.for_each(self.learn, self.remember(transitions))
+
+    @abstractmethod
+    def learn(self, replica: int, observer: Observer, data: Transitions) -> None:
+        """Give the replica a new agent from all its data, and touch no other replica."""
 
     def fit_dynamics(
         self,
@@ -154,17 +174,17 @@ class GPLearner(ModelLearner):
             return agent.readings(agent.planner.region()[0].clamped(moved))
 
         goal = goal_of(agent.planner.mdp.objective.reward, box.size)
-        return Chart(
-            box, points, observer.observe, points, move, data=observer.states(seen), goal=goal
-        )
+        chart = Chart(box, points, observer.observe, points, move, data=observer.states(seen))
+        return chart._replace(goal=goal, most_pixels=MAP_PIXELS)
 
     def findings(self, held_out: Callable[[], HeldOut | None]) -> dict[str, Any]:
         held = held_out()
-        reports = {
-            replica: report(agent, self.task, self.data.replica(replica), held, self.fit_dynamics)
-            for replica, agent in enumerate(self.agents)
-            if agent
-        }
+
+        def examined(replica: int, agent: Agent) -> tuple[int, Report]:
+            data = self.data.replica(replica)
+            return replica, report(agent, self.task, data, held, self.fit_dynamics)
+
+        reports = dict(self.for_each(examined, [x for x in enumerate(self.agents) if x[1]]))
         self.errors = reports[0].errors if 0 in reports else None
         for replica, found in reports.items():
             self.free_runs[replica] = found.free_runs

@@ -119,11 +119,11 @@ class GPMPC(GPLearner):
         self, observations: Float[Tensor, "replica dim"], clock: int
     ) -> Float[Tensor, "replica action"]:
         actions, self.steps = self.random_actions(clock), self.steps + 1
-        for replica, explorer in enumerate(self.explorers):
-            if explorer is not None:
-                actions[replica] = self._explore(
-                    replica, explorer, observations[replica, None], clock
-                )
+
+        def explore(replica: int, agent: Agent) -> None:
+            actions[replica] = self._explore(replica, agent, observations[replica, None], clock)
+
+        self.for_each(explore, [each for each in enumerate(self.explorers) if each[1]])
         self.applied(actions)
         return actions
 
@@ -208,36 +208,39 @@ class GPMPC(GPLearner):
         return model if model.lags.remembers else plain
 
     def update(self, transitions: Transitions) -> None:
-        self.steps, before = 0, self.data.rewards.shape[1]
-        for replica, observer, data in self.remember(transitions):
-            old = (planner := self.previous(replica, observer)) and planner.mdp
-            history = History(self.task, observer.space, data)
-            dynamics, kalman = self._model(history, observer, old and old.dynamics, before), None
-            restart = _outgrown(len(data.states), before)
-            if isinstance(dynamics, Narx):
-                data, kalman = history.in_states(dynamics), KalmanFilter(dynamics, epistemic=True)
-            elif dynamics.gp.sensor_noise.any():
-                kalman = KalmanFilter(Narx.of(dynamics), epistemic=True)
-            same = old and old.objective.space.names == dynamics.spaces()[0].names
-            objective = self.fit_objective(
-                observer,
-                dynamics,
-                data,
-                self.streams[replica],
-                old.objective if same else None,
-                restart or not same,
+        self.steps, self._rows_before = 0, self.data.rewards.shape[1]
+        super().update(transitions)
+
+    def learn(self, replica: int, observer: Observer, data: Transitions) -> None:
+        before = self._rows_before
+        old = (planner := self.previous(replica, observer)) and planner.mdp
+        history = History(self.task, observer.space, data)
+        dynamics, kalman = self._model(history, observer, old and old.dynamics, before), None
+        restart = _outgrown(len(data.states), before)
+        if isinstance(dynamics, Narx):
+            data, kalman = history.in_states(dynamics), KalmanFilter(dynamics, epistemic=True)
+        elif dynamics.gp.sensor_noise.any():
+            kalman = KalmanFilter(Narx.of(dynamics), epistemic=True)
+        same = old and old.objective.space.names == dynamics.spaces()[0].names
+        objective = self.fit_objective(
+            observer,
+            dynamics,
+            data,
+            self.streams[replica],
+            old.objective if same else None,
+            restart or not same,
+        )
+        mdp = MDP(dynamics, objective, self.discount)
+        settings: dict[str, Any] = {"limits": observer.limits(self.task)}
+        given = (x if isinstance(x, int) else None for x in (self.repeat, self.horizon))
+        early = data if self.task.logged else data.map(lambda column: column[:TIMING_ROWS])
+        settings["repeat"], settings["horizon"] = timing(mdp, early, *given)
+        for agents, curious in ((self.agents, False), (self.explorers, True)):
+            planner = replace(
+                design(mdp, data, curious=curious, **settings), seconds=self.action_seconds
             )
-            mdp = MDP(dynamics, objective, self.discount)
-            settings: dict[str, Any] = {"limits": observer.limits(self.task)}
-            given = (x if isinstance(x, int) else None for x in (self.repeat, self.horizon))
-            early = data if self.task.logged else data.map(lambda column: column[:TIMING_ROWS])
-            settings["repeat"], settings["horizon"] = timing(mdp, early, *given)
-            for agents, curious in ((self.agents, False), (self.explorers, True)):
-                planner = replace(
-                    design(mdp, data, curious=curious, **settings), seconds=self.action_seconds
-                )
-                agents[replica] = Agent(observer, planner, kalman)
-            self.plans[replica] = None
+            agents[replica] = Agent(observer, planner, kalman)
+        self.plans[replica] = None
 
     def chart(self, replica: int) -> Chart | None:
         if (chart := super().chart(replica)) is None or chart.data is None:

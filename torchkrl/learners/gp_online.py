@@ -9,6 +9,7 @@ from torch import Tensor
 from torchkrl.envs import Transitions
 from torchkrl.errors import check_count, check_number
 from torchkrl.learners.gp_value import GPValueLearner
+from torchkrl.models.observer import Observer
 from torchkrl.planners.base import MDP
 from torchkrl.planners.value.exploration import exploring
 from torchkrl.policies.agent import Agent
@@ -52,22 +53,21 @@ class GPOnline(GPValueLearner):
         noise = self.streams.normal("explore", clock, space.size) * (high - low) / 2
         return (planned + self.action_noise * noise).clamp(low, high)
 
-    def update(self, transitions: Transitions) -> None:
+    def learn(self, replica: int, observer: Observer, data: Transitions) -> None:
         planning = self.planning
-        for replica, observer, data in self.remember(transitions):
-            old = (previous := self.previous(replica, observer)) and previous.mdp
-            dynamics, streams = (
-                self.fit_dynamics(observer, data, old and old.dynamics),
-                self.streams[replica],
-            )
-            objective = self.fit_objective(observer, dynamics, data, streams, old and old.objective)
-            mdp = MDP(dynamics, objective, self.discount)
-            support = planning.support(mdp, data, streams)
-            bellman = planning.bellman(mdp, support, data)
-            solution = planning.solve(bellman, data, previous and previous.value(support.points))
-            greedy = planning.greedy(mdp, bellman, solution, data)
-            self.agents[replica] = Agent(observer, greedy)
-            self.explorers[replica] = Agent(observer, exploring(greedy, bellman, data.next_states))
+        old = (previous := self.previous(replica, observer)) and previous.mdp
+        dynamics, streams = (
+            self.fit_dynamics(observer, data, old and old.dynamics),
+            self.streams[replica],
+        )
+        objective = self.fit_objective(observer, dynamics, data, streams, old and old.objective)
+        mdp = MDP(dynamics, objective, self.discount)
+        support = planning.support(mdp, data, streams)
+        bellman = planning.bellman(mdp, support, data)
+        solution = planning.solve(bellman, data, previous and previous.value(support.points))
+        greedy = planning.greedy(mdp, bellman, solution, data)
+        self.agents[replica] = Agent(observer, greedy)
+        self.explorers[replica] = Agent(observer, exploring(greedy, bellman, data.next_states))
 
     def get_extra_state(self) -> dict[str, Any]:
         return super().get_extra_state() | {"explorers": pack(self.explorers)}

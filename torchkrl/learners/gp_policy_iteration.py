@@ -10,6 +10,7 @@ from torch import Tensor
 from torchkrl.envs import Transitions
 from torchkrl.errors import check_number
 from torchkrl.learners.gp_value import GPValueLearner
+from torchkrl.models.observer import Observer
 from torchkrl.planners.base import MDP
 from torchkrl.policies.agent import Agent
 
@@ -41,19 +42,16 @@ class GPPolicyIteration(GPValueLearner):
     ) -> Float[Tensor, "replica action"]:
         return self.random_actions(clock)
 
-    def update(self, transitions: Transitions) -> None:
+    def learn(self, replica: int, observer: Observer, data: Transitions) -> None:
         planning, pessimism = self.planning, self.pessimism if self.task.logged else 0.0
-        for replica, observer, data in self.remember(transitions):
-            streams = self.streams[replica]
-            # 1. Identify the system: a GP for each coordinate of the state.
-            dynamics = self.fit_dynamics(observer, data)
-            mdp = MDP(
-                dynamics, self.fit_objective(observer, dynamics, data, streams), self.discount
-            )
-            # 2. Choose the support points, and predict the step from each.
-            support = planning.support(mdp, data, streams)
-            bellman = planning.bellman(mdp, support, data, pessimism)
-            # 3. From V = r, improve the policy and solve for its values until they are stable.
-            solution = planning.solve(bellman, data)
-            # 4. Act greedily on the value GP.
-            self.agents[replica] = Agent(observer, planning.greedy(mdp, bellman, solution, data))
+        streams = self.streams[replica]
+        # 1. Identify the system: a GP for each coordinate of the state.
+        dynamics = self.fit_dynamics(observer, data)
+        mdp = MDP(dynamics, self.fit_objective(observer, dynamics, data, streams), self.discount)
+        # 2. Choose the support points, and predict the step from each.
+        support = planning.support(mdp, data, streams)
+        bellman = planning.bellman(mdp, support, data, pessimism)
+        # 3. From V = r, improve the policy and solve for its values until they are stable.
+        solution = planning.solve(bellman, data)
+        # 4. Act greedily on the value GP.
+        self.agents[replica] = Agent(observer, planning.greedy(mdp, bellman, solution, data))

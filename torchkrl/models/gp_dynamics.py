@@ -2,13 +2,12 @@
 
 from dataclasses import replace
 
-import torch
 from jaxtyping import Bool
 from torch import Tensor
 
 from torchkrl.dynamics import Controls, Dynamics, Prediction, States
 from torchkrl.envs import Transitions
-from torchkrl.gp.regression import GaussianProcess
+from torchkrl.gp.regression import GaussianProcess, solve_each
 from torchkrl.gp.training import fit_gp
 from torchkrl.models.encoding import Encoding
 from torchkrl.records import record
@@ -72,7 +71,7 @@ def without_jolts(known: GPDynamics, data: Transitions) -> Transitions:
     for _ in range(TRIMMINGS):
         gram = features[..., kept] @ features[..., kept].mT
         gram.diagonal(dim1=1, dim2=2).add_(SMOOTH_NOISE)
-        weights = torch.linalg.solve(gram, features[..., kept] @ targets[kept].T[..., None])
+        weights = solve_each(gram, features[..., kept] @ targets[kept].T[..., None])
         errors = ((features.mT @ weights)[..., 0].T - targets).abs()
         kept = (errors <= (JOLT_ERRORS * errors.median(0).values).clamp(min=JOLT)).all(1)
     return data.rows(kept) if (~kept).sum() <= MOST_JOLTS * len(kept) else data

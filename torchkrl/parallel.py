@@ -1,0 +1,35 @@
+"""Replicas side by side on the processor's cores."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from threadpoolctl import ThreadpoolController
+
+T = TypeVar("T")
+
+
+@cache
+def _openmp() -> Any:
+    """It limits the calling thread alone, where `torch.set_num_threads` changes the process."""
+    return ThreadpoolController().select(user_api="openmp")
+
+
+def side_by_side(job: Callable[..., T], arguments: Iterable[tuple[Any, ...]]) -> list[T]:
+    """`job` on each tuple of arguments, shared among torch's threads, without gradients.
+
+    Each job keeps to one thread, so that its rounding does not depend on how many others there are.
+    """
+
+    def alone(own: tuple[Any, ...]) -> T:
+        torch.get_num_threads()  # A thread's first call would undo the limit.
+        with torch.no_grad(), _openmp().limit(limits=1):
+            return job(*own)
+
+    jobs = list(arguments)
+    if (workers := min(torch.get_num_threads(), len(jobs))) <= 1:
+        return list(map(alone, jobs))
+    with ThreadPoolExecutor(workers) as pool:
+        return list(pool.map(alone, jobs))

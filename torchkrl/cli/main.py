@@ -1,5 +1,7 @@
 """The entry point: picks the verb, and shows a mistake as one message."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -59,6 +61,10 @@ def dispatch(arguments: list[str]) -> None:
 
 
 def main() -> None:
+    # The libraries make a million objects that live to the end. Searching those for garbage
+    # would take a third of their import, and most of the exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     # As under `python -m`, the user's own modules in this folder can be named in configs.
     sys.path.append(os.getcwd())
     handler = logging.StreamHandler()

@@ -1,10 +1,9 @@
 """The export formats that map flat float64 observations to flat float64 actions."""
 
 import io
-import logging
 import math
-import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from importlib.util import find_spec
 from typing import Any
 
@@ -15,11 +14,10 @@ from torch import Tensor, nn
 from torchkrl.errors import InputError, check_choice
 from torchkrl.export.c_source import c_source
 from torchkrl.export.linear_tracker import LinearTracker
+from torchkrl.export.onnx_file import OnnxOperators, to_onnx
 from torchkrl.policies import Controller, Policy
 
 FORMATS = ("c", "mcu", "onnx", "torch")
-# The oldest that torch's exporter writes, which the most runtimes can load.
-OPSET = 18
 
 
 class Flat(nn.Module):
@@ -82,63 +80,10 @@ def _traced(module: nn.Module, sizes: dict[str, int], name: str) -> bytes:
     module.eval()(*examples)  # Fills the caches, which tracing then takes for constants.
     batch = ({0: torch.export.Dim.DYNAMIC},) * len(sizes)
     shapes = (batch,) if isinstance(module, Stateful) else batch
-    program = torch.export.export(module, examples, dynamic_shapes=shapes, strict=False)
+    with OnnxOperators() if name == "onnx" else nullcontext():
+        program = torch.export.export(module, examples, dynamic_shapes=shapes, strict=False)
     if name == "onnx":
-        return _onnx(program, list(sizes))
+        return to_onnx(program, list(sizes))
     content = io.BytesIO()
     torch.export.save(program, content)
     return content.getvalue()
-
-
-def _atan2(sin: Tensor, cos: Tensor) -> Tensor:
-    """A float32 angle, corrected in float64 by the small turn that is left."""
-    rough = torch.atan2(sin.float(), cos.float()).double()
-    along = cos * rough.cos() + sin * rough.sin()
-    return rough + (sin * rough.cos() - cos * rough.sin()) / along.clamp(min=1e-30)
-
-
-def _erfc(x: Tensor) -> Tensor:
-    """The trapezoid rule of Chiarella and Reichel with step 1/2, which is exact in float64."""
-    z = x.abs().clamp(min=2**-16)
-    pi = torch.full_like(z, 3.140625) + (math.pi - 3.140625)  # Constants pass through float32.
-    nodes = (torch.arange(1, 13, dtype=x.dtype, device=x.device) / 2).square()
-    series = 1 / (2 * z) + z * ((-nodes).exp() / (nodes + z[..., None].square())).sum(-1)
-    upper = (-z * z).exp() * series / pi - 2 / ((4 * pi * z).clamp(max=700).exp() - 1)
-    return torch.where(x < 0, 2 - upper, upper)
-
-
-def _solve(matrix: Tensor, right: Tensor, *_: Any, **__: Any) -> tuple[Tensor, ...]:
-    """Gauss-Jordan on a definite matrix, in the form of torch's own operator."""
-    size = matrix.shape[-1]
-    both, rows = torch.cat([matrix, right], -1), torch.arange(size, device=matrix.device)[:, None]
-    for i in range(size):
-        pivot = both[..., i : i + 1, :] / both[..., i : i + 1, i : i + 1]
-        both = pivot.where(rows == i, both - both[..., i : i + 1] * pivot)
-    return both[..., size:], matrix[..., 0, 0].int()
-
-
-def _onnx(program: torch.export.ExportedProgram, inputs: list[str]) -> bytes:
-    """onnxruntime has no solver, no float64 atan or erf, and no float64 cos before 1.29."""
-    aten = torch.ops.aten
-    table = {
-        aten.atan2.default: lambda y, x: (
-            _atan2(y, x) if y.dtype == torch.float64 else NotImplemented
-        ),
-        aten.linalg_solve_ex.default: _solve,
-        aten.erfc.default: _erfc,
-        aten.cos.default: lambda x: 1 - 2 * (x / 2).sin().square(),
-    }
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It lists absent optional packages.
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        outputs = ["action", "next_state"] if "state" in inputs else ["action"]
-        names: dict[str, Any] = {"input_names": inputs, "output_names": outputs}
-        onnx = torch.onnx.export(
-            program.run_decompositions(table),
-            opset_version=OPSET,
-            dynamo=True,
-            optimize=False,
-            verbose=False,
-            **names,
-        )
-    assert onnx is not None
-    return onnx.model_proto.SerializeToString()

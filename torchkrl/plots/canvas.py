@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 from torch import Tensor
@@ -25,5 +26,6 @@ def save(figure: Figure, path: Path) -> None:
     for text in figure.findobj(Text):
         text.set_parse_math(False)  # A "$" in a user's name is no formula.
     image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=110)
+    figure.set_dpi(110)
+    FigureCanvasAgg(figure).print_png(image)  # `savefig` would draw everything twice.
     write_atomically(path, image.getvalue())

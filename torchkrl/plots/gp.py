@@ -8,10 +8,10 @@ from matplotlib.figure import Figure
 from torchkrl.learners.base import Chart
 from torchkrl.planners.value.planner import ValuePlanner
 from torchkrl.plots.canvas import array, panels
-from torchkrl.plots.maps import sample, show
+from torchkrl.plots.maps import PIXELS, sample, show
 from torchkrl.spaces import wrap_axes
 
-MOST_ITERATIONS_SHOWN, MOST_ARROWS = 6, 700
+MOST_ITERATIONS_SHOWN, MOST_ARROWS = 6, 450
 
 
 def value_by_iteration(planner: ValuePlanner) -> Figure:
@@ -52,7 +52,8 @@ def transition_diagram(planner: ValuePlanner) -> Figure:
 
 
 def return_distribution(planner: ValuePlanner, chart: Chart) -> Figure:
-    moments = sample(chart, lambda row: planner.return_moments(row[0])[None])
+    fine = chart._replace(most_pixels=PIXELS)
+    moments = sample(fine, lambda row: planner.return_moments(row[0])[None])
     figure, (mean, deviation) = panels(2)
     show(mean, chart, moments[..., 0], "mean")
     show(deviation, chart, moments[..., 1].sqrt(), "standard deviation", cmap="magma")

@@ -33,6 +33,7 @@ def sample(chart: Chart, function: Callable[[Tensor], Tensor]) -> Tensor:
 def show(axes: Any, chart: Chart, image: Tensor, title: str, **style: Any) -> None:
     space = chart.space
     axes.set(title=title, xlabel=space.names[0], xlim=(space.low[0], space.high[0]))
+    axes.locator_params(axis="x", nbins=5)
     if space.size == 1:
         axes.plot(np.linspace(space.low[0], space.high[0], image.shape[1]), array(image[0]))
         return

@@ -81,40 +81,46 @@ class Support:
         ]
         return (spacings * self.spacing).minimum(self.spacing.new_tensor(longest))
 
-    def _block_dims(self) -> list[slice]:
-        ends = [sum(b.shape[1] for b in self.blocks[:i]) for i in range(len(self.blocks) + 1)]
-        return [slice(ends[i], ends[i + 1]) for i in range(len(self.blocks))]
-
     def expected_kernel(self, mean: States, variance: States, lengths: Tensor) -> Factors:
         """W_ij = |L^-1 S_i + I|^(-1/2) exp(-(s_j - mu_i)' (L + S_i)^-1 (s_j - mu_i) / 2)"""
-        return [
-            self._block_kernel(block, dims, mean[:, dims], variance[:, dims], lengths[dims])
-            for block, dims in zip(self.blocks, self._block_dims(), strict=True)
-        ]
+        return self._kernels([mean] * len(self.blocks), variance, lengths)
 
     def grams(self, lengths: Tensor) -> list[Tensor]:
         """The Kronecker factors of K, the kernel matrix of the support points."""
+        means = [block.expand(-1, len(lengths)) for block in self.blocks]
+        return self._kernels(means, torch.zeros_like(lengths[None]), lengths)
+
+    def _kernels(self, means: list[States], variance: States, lengths: Tensor) -> Factors:
+        """Each block's factor, at its own means."""
+        rate = -0.5 / (lengths.square() + variance)
+        height = (-2 * lengths.square() * rate).log() / 2
+        if not self.is_grid:
+            return [self._scattered_kernel(means[0], rate.expand_as(means[0]), height)]
+        parts = zip(self.blocks, means, rate.split(1, 1), height.split(1, 1), strict=True)
         return [
-            self._block_kernel(block, dims, block, torch.zeros_like(block), lengths[dims])
-            for block, dims in zip(self.blocks, self._block_dims(), strict=True)
+            _gaussian(mean[:, dim : dim + 1] - block.T, fall, top, dim in self.box.angles)
+            for dim, (block, mean, fall, top) in enumerate(parts)
         ]
 
-    def _block_kernel(
-        self, block: Tensor, dims: slice, mean: Tensor, variance: Tensor, lengths: Tensor
-    ) -> Tensor:
-        precision = 1 / (lengths.square() + variance)
-        angles = [dim - dims.start for dim in self.box.angles if dims.start <= dim < dims.stop]
+    def _scattered_kernel(self, mean: States, rate: States, height: States) -> Tensor:
+        (block,), angles = self.blocks, self.box.angles
         straight = block.new_tensor([dim not in angles for dim in range(block.shape[1])])
         # Centring keeps the expanded square accurate for states far from the origin.
         middle = block.mean(0)
-        points, offset, weight = block - middle, mean - middle, precision * straight
-        constant = (lengths.square() * precision).log() - weight * offset * offset
-        left = torch.cat([weight / -2, weight * offset, constant.sum(1, keepdim=True) / 2], 1)
+        points, offset, weight = block - middle, mean - middle, rate * straight
+        constant = (height + weight * offset * offset).sum(1, keepdim=True)
+        left = torch.cat([weight, -2 * weight * offset, constant], 1)
         right = torch.cat([points * points, points, torch.ones_like(points[:, :1])], 1)
         kernel = (left @ right.T).clamp_(min=-100.0).exp_()
         for dim in angles:
-            near = wrap(mean[:, dim, None] - block[:, dim]).abs()
-            rate = precision[:, dim, None] / -2
-            images = (rate * gap.square() for gap in (near, math.tau - near))
-            kernel = kernel * sum(image.clamp(min=-100.0).exp() for image in images)
+            gaps = mean[:, dim, None] - block[:, dim]
+            kernel = kernel * _gaussian(gaps, rate[:, dim, None], 0.0, periodic=True)
         return kernel
+
+
+def _gaussian(gaps: Tensor, rate: Tensor, height: Tensor | float, periodic: bool) -> Tensor:
+    """exp(rate gaps^2 + height), for an angle summed over its two nearest images."""
+    if not periodic:
+        return (rate * gaps.square() + height).clamp_(min=-100.0).exp_()
+    near = wrap(gaps).abs()
+    return _gaussian(near, rate, height, False) + _gaussian(math.tau - near, rate, height, False)

@@ -2,6 +2,7 @@
 
 import argparse
 import tempfile
+import time
 from pathlib import Path
 from statistics import median
 
@@ -27,16 +28,13 @@ def task(name: str, seeds: range, episodes: int | None) -> None:
     env = gymnasium.make(label)
     for seed in seeds:
         with tempfile.TemporaryDirectory() as folder:
-            quiet = {
-                "eval_episodes": 0,
-                "progress": False,
-                "figures": False,
-                "checkpoint_seconds": np.inf,
-            }
-            run = torchkrl.train(
-                learner(), label, transitions=transitions, seed=seed, out=folder, **quiet
-            )
+            quiet = {"eval_episodes": 0, "progress": False, "figures": False, "out": folder}
+            started = time.process_time()
+            run = torchkrl.train(learner(), label, transitions=transitions, seed=seed, **quiet)
+            trained = time.process_time()
             torchkrl.export_policy(folder, "mcu", Path(folder, "controller"), max_bytes=budget)
+            seconds = f"{trained - started:.0f} s + {time.process_time() - trained:.0f} s to export"
+            python = float(run.evaluate(episodes or tests)["eval_return"])
             flat, totals = run.learner.task.observations.as_array, []
             with CortexM4(folder) as chip:
                 for episode in range(episodes or tests):
@@ -48,7 +46,8 @@ def task(name: str, seeds: range, episodes: int | None) -> None:
                     totals.append(total)
                 returns.append(np.mean(totals))
                 avr = f", on AVR {avr_selftest(folder)[0]}" if budget < 32_000 else ""
-                print(f"  {seed}: {returns[-1]:.1f}, {sizes(chip)}{avr}", flush=True)
+                print(f"  {seed}: {returns[-1]:.1f} ({python:.1f} in Python)", end=", ")
+                print(f"{sizes(chip)}{avr}, {seconds}", flush=True)
     print(
         f"{name}: median {median(returns):.1f}, from {min(returns):.1f} to {max(returns):.1f}",
         flush=True,

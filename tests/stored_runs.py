@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from cases import CASES, SMALL_GP, Case
 from test_log_learning import slider_log
 
@@ -43,6 +44,13 @@ def stored_answers(path):
     }
 
 
+def valve_log(folder):
+    """Rounded, so that every processor writes the same file."""
+    log = Valve(2).log(folder, 0, 200)
+    pd.read_csv(log.path[0]).round(4).to_csv(log.path[0], index=False)
+    return log
+
+
 def stored_cases(scratch):
     def on_log(learner=None, **reward):
         log = torchkrl.Log(**slider_log(Path(scratch, "log.csv")), **reward, continuous=True)
@@ -52,7 +60,7 @@ def stored_cases(scratch):
     def tracking(case):
         return replace(case, objective=torchkrl.Track(setpoint=[0.5], max_move=[30]))
 
-    valve = Valve(2).log(scratch, 0, 200)
+    valve = valve_log(scratch)
     valve.recorded, valve.path = valve.recorded, ["0.csv"]
 
     def with_step(step):

@@ -18,6 +18,8 @@ import torchkrl
 from benchmarks import tracking
 from benchmarks.processes import Spring, Valve
 from torchkrl import GPMPC, InputError, PolicyStatus, Track
+from torchkrl.export.distil import model_returns
+from torchkrl.training.run import Run
 
 NO_ARM, NO_AVR = missing("arm-none-eabi-gcc", "qemu-system-arm"), missing("avr-gcc", "simavr")
 needs_arm = pytest.mark.skipif(bool(NO_ARM), reason=f"`make chips` installs {NO_ARM}")
@@ -271,3 +273,16 @@ def test_other_formats_carry_a_filter_as_the_firmware_does(briefly, tmp_path, fo
         np.testing.assert_allclose(firmware.step([x]), action, atol=0.01)
         x += 0.3 * action[0]
     assert abs(x) < 0.3
+
+
+def test_off_the_data_a_policy_is_not_paid_what_the_learned_reward_guesses(
+    monkeypatch,
+):
+    learner = Run.open(stored("gp_online"), device="cpu").learner
+    agent = learner.agents[0]
+    planner, data = agent.planner, agent.observer.transitions(learner.data.replica(0))
+    given = data, lambda states, _: data.actions[: len(states)], data.states[:8], 1
+    worst = planner.mdp(data.states, data.actions, epistemic=False).reward.min()
+    assert (model_returns(planner, *given) > worst).any()
+    monkeypatch.setattr(type(planner), "is_outside", lambda _, states: states[:, 0].isfinite())
+    assert (model_returns(planner, *given) <= worst).all()

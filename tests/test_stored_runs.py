@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 import torch
 from exported import run_c
-from stored_runs import STORED, stored_answers
+from stored_runs import STORED, stored_answers, valve_log
 from test_log_learning import slider_log
 
 import torchkrl
-from benchmarks.processes import Valve
 from torchkrl.cli.configs import options
 from torchkrl.records import CLASSES
 from torchkrl.training import checkpoint
@@ -49,7 +48,7 @@ def test_a_stored_run_acts_as_it_did_exports_and_trains_on(path, hurry, tmp_path
     hurry()
     monkeypatch.chdir(tmp_path)
     slider_log(tmp_path / "log.csv")
-    Valve(2).log(tmp_path, 0, 200)
+    valve_log(tmp_path)
     stored = torch.load(shutil.copy(path, tmp_path), weights_only=True)
     budget = stored["settings"]["transitions"] + 10
     run = torchkrl.resume(tmp_path / path.name, transitions=budget)

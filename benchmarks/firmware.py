@@ -11,7 +11,9 @@ import numpy as np
 
 import torchkrl
 from benchmarks import mpc, tracking
+from benchmarks.processes import Process
 from tests.chips import CortexM4, avr_selftest
+from torchkrl.plots.canvas import panels, save
 
 # The learner, the flash that it may take, and its task in `mpc`.
 TASKS = {"pendulum": (torchkrl.GPOnline, 4000), "swingup": (torchkrl.GPMPC, 64_000)}
@@ -54,16 +56,35 @@ def task(name: str, seeds: range, episodes: int | None) -> None:
     )
 
 
-def process(name: str, seeds: range) -> None:
+def draw(plant: Process, python: tuple, ours: tuple, chip: CortexM4, path: Path) -> None:
+    """The first output and action of a trial's errors and actions."""
+    figure, (top, bottom) = panels(1, 2, sharex=True, height_ratios=[2, 1])
+    figure.set_size_inches(9, 4)
+    wanted = plant.schedule[:, 0]
+    top.plot(wanted, "k--", lw=1, drawstyle="steps-post", label="setpoint")
+    for (errors, actions), label, width in ((python, "Python", 4), (ours, "Cortex-M4", 1.2)):
+        top.plot(wanted + errors[:, 0, 0], lw=width, label=label)
+        bottom.plot(actions[:, 0, 0], lw=width)
+    top.axvline(len(wanted) - plant.segment, color="grey", ls=":", label="a load starts")
+    top.set(ylabel=plant.outputs[0], title=f"The same controller in {chip.flash:,} bytes of flash")
+    bottom.set(xlabel="step", ylabel=plant.inputs[0])
+    top.legend(ncols=4, loc="lower right")
+    save(figure, path)
+
+
+def process(name: str, seeds: range, figure: Path | None) -> None:
     plant, ratios = tracking.PLANTS[name](), []
     for seed in seeds:
         with tempfile.TemporaryDirectory() as folder:
             run = tracking.trained(plant, seed, out=folder)
             torchkrl.export_policy(folder, "mcu", Path(folder, "controller"), max_bytes=32_000)
             with CortexM4(folder) as chip:
-                python, ours = (
-                    plant.trial(tracking.driven(x, plant), seed)[0] for x in (run.policy(), chip)
-                )
+                trials = [
+                    plant.trial(tracking.driven(x, plant), seed) for x in (run.policy(), chip)
+                ]
+                (python, _), (ours, _) = trials
+                if figure and seed == seeds[0]:
+                    draw(plant, *trials, chip, figure)
                 ratios.append(np.abs(ours).mean() / np.abs(python).mean())
                 offset = np.abs(ours[-plant.segment // 4 :].mean(0)).max() / plant.resolution
                 print(
@@ -77,6 +98,10 @@ def process(name: str, seeds: range) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=[*TASKS, *tracking.PLANTS])
+    parser.add_argument("--figure", type=Path, help="of a tracker's first trial")
     given, chosen = mpc.set_up(parser)
     for name in given.names:
-        task(name, chosen, given.episodes) if name in TASKS else process(name, chosen)
+        if name in TASKS:
+            task(name, chosen, given.episodes)
+        else:
+            process(name, chosen, given.figure)

@@ -69,13 +69,14 @@ def peers(problems: Problems) -> dict[str, Job]:
         return spams.lasso(y[:, None], D=x, lambda1=lam, numThreads=1).toarray()[:, 0]
 
     def by_celer(x: np.ndarray, y: np.ndarray, lam: float) -> np.ndarray:
-        # Its gap is relative to |y|^2, and ours to half of that.
+        # Its gap is relative to |y|^2, and ours to half of that. It has a better dual point than
+        # our check, which therefore shows a wider gap than celer has proved.
         return celer.Lasso(lam / len(y), tol=GAP / 2, fit_intercept=False).fit(x, y).coef_
 
     def by_skglm(x: np.ndarray, y: np.ndarray, lam: float) -> np.ndarray:
         # It stops on the error in a correlation. The gap is about that error's share of lam.
         alpha = lam / len(y)
-        return skglm.Lasso(alpha, tol=GAP * alpha, fit_intercept=False).fit(x, y).coef_
+        return skglm.Lasso(alpha, tol=GAP * alpha / 4, fit_intercept=False).fit(x, y).coef_
 
     def job(solver: Callable[..., np.ndarray]) -> Job:
         return lambda: np.array([solver(*problem) for problem in each])

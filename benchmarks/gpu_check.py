@@ -97,7 +97,7 @@ def learner_speed(device: str) -> Iterator[Row]:
 
 
 # Each part, and the second by which it has to end. Time that one leaves goes to the next.
-PARTS = {egd_tests: 100, learner_tests: 290, egd_speed: 370, egd_accuracy: 410, learner_speed: 450}
+PARTS = {egd_tests: 100, learner_tests: 330, egd_speed: 395, egd_accuracy: 425, learner_speed: 455}
 
 
 def run_part(name: str, device: str, seconds: float) -> list[Row]:

@@ -36,6 +36,7 @@ CASES = {
         krl.Pendulum(distractors=1),
         80,
     ),
+    "incremental_lstd": Case(krl.IncrementalLSTD(batch=50), krl.Pendulum(), 80),
     "grid_td": Case(krl.GridTD(points_per_axis=7), krl.Pendulum(), 80),
     "kernel_q": Case(krl.KernelQ(update_steps=50), krl.Gym("CartPole-v1"), 200),
     "gp_policy_iteration": Case(krl.GPPolicyIteration(**SMALL_GP), krl.ParkOnHill(), 20),

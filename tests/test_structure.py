@@ -57,7 +57,7 @@ RELEASED = """
 train resume evaluate load plot export_policy TorchKRLError InputError EGD EGDResult Status
 KernelSet Gaussians Simulator Pendulum ParkOnHill Gym Log Transitions Space Actions Policy
 Controller Learner KernelTD ResidualTD SparseLSTD GridTD KernelQ GPPolicyIteration GPOnline
-load_model PolicyStatus GPMPC Reward identify Track Rig
+load_model PolicyStatus GPMPC Reward identify Track Rig IncrementalLSTD
 """
 
 

@@ -28,6 +28,7 @@ _HOMES = {
         "KernelTD",
         "ResidualTD",
         "SparseLSTD",
+        "IncrementalLSTD",
         "GridTD",
         "KernelQ",
         "GPPolicyIteration",

@@ -16,7 +16,7 @@ from torchkrl.envs.base import Act, Measures
 from torchkrl.envs.integrate import runge_kutta
 from torchkrl.envs.rewards import CosineReward
 from torchkrl.envs.simulator import EVALUATION_SEED, Simulator
-from torchkrl.errors import check_count
+from torchkrl.errors import check_count, check_flag
 from torchkrl.spaces import Actions, Space, tensor, wrap
 
 GRAVITY, FRICTION, MAX_SPEED, STEP_SECONDS, SUBSTEPS = 9.81, 0.01, 10.0, 0.1, 2
@@ -40,7 +40,8 @@ class Physics(NamedTuple):
 class Pendulum(Simulator):
     """angle'' = 9.81 sin(angle) - 0.01 speed + torque, with angle 0 upright and reward cos.
 
-    `distractors` adds coordinates of pure noise, drawn anew at every step.
+    `distractors` adds coordinates of pure noise, drawn anew at every step. With `from_rest`,
+    episodes start at speed zero.
     """
 
     name = "pendulum"
@@ -51,9 +52,11 @@ class Pendulum(Simulator):
     state_reward = UPRIGHT
 
     distractors: int = 0
+    from_rest: bool = False
 
     def __post_init__(self) -> None:
         check_count("env.distractors", self.distractors, 0, 18)
+        check_flag("env.from_rest", self.from_rest)
         own, ones = Pendulum.observations, [1.0] * self.distractors
         names = [*own.names, *(f"noise{index}" for index in range(self.distractors))]
         low, high = [*own.low, *(-one for one in ones)], [*own.high, *ones]
@@ -82,6 +85,14 @@ class Pendulum(Simulator):
         moved = torch.stack([wrap(angle), speed.clamp(-MAX_SPEED, MAX_SPEED)], -1)
         return pad(moved, (0, self.distractors)) if self.distractors else moved
 
+    def spread_starts(self, uniform: States) -> States:
+        return self._released(super().spread_starts(uniform))
+
+    def _released(self, starts: States) -> States:
+        if self.from_rest:
+            starts[..., 1] = 0.0
+        return starts
+
     def evaluation_starts(
         self, episodes: int, device: torch.device
     ) -> Float[Tensor, "episode dim"]:
@@ -89,11 +100,13 @@ class Pendulum(Simulator):
         blocks = math.ceil(episodes / STANDARD_STARTS)
         draws = np.random.default_rng(EVALUATION_SEED).random((blocks, 2, STANDARD_STARTS))
         starts = Pendulum.observations.spread(tensor(draws, device).mT.flatten(0, 1)[:episodes])
-        return torch.cat([starts, super().evaluation_starts(episodes, device)[:, 2:]], 1)
+        return torch.cat(
+            [self._released(starts), super().evaluation_starts(episodes, device)[:, 2:]], 1
+        )
 
     def evaluate(self, act: Act, replicas: int, episodes: int, device: torch.device) -> Measures:
         returns = super().evaluate(act, replicas, episodes, device)["eval_return"]
         score = (returns - RANDOM_RETURN) / (OPTIMAL_RETURN - RANDOM_RETURN)
         # The two reference returns hold for the standard starts alone.
-        known = episodes == STANDARD_STARTS
+        known = episodes == STANDARD_STARTS and not self.from_rest
         return {"eval_return": returns, "score": score if known else score * math.nan}

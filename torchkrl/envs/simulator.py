@@ -95,11 +95,15 @@ class Simulator(Environment, Dynamics):
         """The standard deviation of Gaussian noise on each coordinate of the next state."""
         return None
 
+    def spread_starts(self, uniform: States) -> States:
+        """Where episodes start, given uniform points of the unit cube."""
+        return self.observations.spread(uniform)
+
     def evaluation_starts(
         self, episodes: int, device: torch.device
     ) -> Float[Tensor, "episode dim"]:
         streams = Streams.seeded(EVALUATION_SEED, episodes, device)
-        return self.observations.spread(streams.uniform("start", 0, self.observations.size))
+        return self.spread_starts(streams.uniform("start", 0, self.observations.size))
 
     def step(
         self, states: States, actions: Controls, normal: States | None = None
@@ -194,8 +198,10 @@ class SimulatorInstances(Instances):
         self.clock = 0
 
     def reset(self, which: Flags, episodes: Int[Tensor, "replica"]) -> Float[Tensor, "replica dim"]:
-        space = self.simulator.observations
-        starts = space.spread(self.streams.uniform("start", episodes.cpu().numpy(), space.size))
+        size = self.simulator.observations.size
+        starts = self.simulator.spread_starts(
+            self.streams.uniform("start", episodes.cpu().numpy(), size)
+        )
         self.states = torch.where(which[:, None], starts, self.states)
         self.ages = self.ages.masked_fill(which, 0)
         return self.states

@@ -1,10 +1,12 @@
 """A weighted sum of kernel features that can grow and shrink, for each replica."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from torchkrl.buffers import Growing
 from torchkrl.kernels.base import Basis, KernelSet
@@ -81,6 +83,12 @@ class KernelExpansion(Growing):
         features = Features(*(part[index, None] for part in self.features))
         single.assign(features, self.weights[index, None])
         return single
+
+    def gather(self, replicas: Sequence["KernelExpansion"]) -> None:
+        """Become these sums of one replica each."""
+        parts = zip(*((*single.features, single.weights) for single in replicas), strict=True)
+        *features, weights = (pad_sequence([x[0] for x in part], True) for part in parts)
+        self.assign(Features(*features), weights)
 
     def bound(self) -> tuple[Basis, Float[Tensor, "replica feature output"]]:
         """The basis, and each feature's weight in each output; kept until the sum changes."""

@@ -66,6 +66,15 @@ class Gaussians(KernelSet):
         ]
         return tensor(table, scaling.middle.device)
 
+    def norms(self, dims: int) -> list[float]:
+        """Each kind's norm over the unit cube, with its edges and any symmetry left out."""
+        return [
+            (math.sqrt(math.pi) * width) ** (size / 2)
+            for size in self._sizes(dims)
+            for _ in range(math.comb(dims, size))
+            for width in self.widths
+        ]
+
     def bind(
         self,
         centres: Float[Tensor, "replica feature dim"],

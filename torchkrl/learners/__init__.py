@@ -6,6 +6,7 @@ from torchkrl.learners.gp_online import GPOnline
 from torchkrl.learners.gp_policy_iteration import GPPolicyIteration
 from torchkrl.learners.grid_td import GridTD
 from torchkrl.learners.identification import Identification
+from torchkrl.learners.incremental_lstd import IncrementalLSTD
 from torchkrl.learners.kernel_q import KernelQ
 from torchkrl.learners.kernel_td import KernelTD
 from torchkrl.learners.residual_td import ResidualTD
@@ -17,6 +18,7 @@ __all__ = [
     "GPPolicyIteration",
     "GridTD",
     "Identification",
+    "IncrementalLSTD",
     "KernelQ",
     "KernelTD",
     "Learner",

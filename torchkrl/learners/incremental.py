@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchkrl.envs import Transitions
 from torchkrl.envs.base import Flags
-from torchkrl.errors import check_count
+from torchkrl.errors import InputError, check_count, check_flag
 from torchkrl.kernels import Basis, Features, Gaussians, KernelExpansion, KernelSet
 from torchkrl.learners.descent import (
     Columns,
@@ -23,6 +23,7 @@ from torchkrl.learners.descent import (
 )
 from torchkrl.learners.lookahead import LookaheadLearner
 from torchkrl.learners.returns import PerStep, temporal_differences
+from torchkrl.spaces import tensor
 
 # Pruning keeps the values right on this many of the latest states.
 REMEMBERED = 1500
@@ -30,7 +31,10 @@ REMEMBERED = 1500
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class IncrementalTD(LookaheadLearner):
-    """TD by one descent an episode, over the features in use and every kernel on its states."""
+    """TD by one descent an episode, over the features in use and every kernel on its states.
+
+    With `unit_norm`, each kernel is penalised as if it were scaled to norm 1 over the whole space.
+    """
 
     residual: ClassVar[bool] = False  # Whether `columns` are k(s) - gamma k(s'), or else k(s).
 
@@ -40,6 +44,7 @@ class IncrementalTD(LookaheadLearner):
     lambda_ratio: float = 0.01
     candidates: int = 1000
     prune_every: int | None = None
+    unit_norm: bool = False
 
     def check(self) -> None:
         super().check()
@@ -47,9 +52,17 @@ class IncrementalTD(LookaheadLearner):
         check_count("learner.candidates", self.candidates, most=20_000)
         if self.prune_every is not None:
             check_count("learner.prune_every", self.prune_every)
+        check_flag("learner.unit_norm", self.unit_norm)
+        if self.unit_norm and not isinstance(self.kernel, Gaussians):
+            raise InputError("learner.unit_norm knows the norms of Gaussian kernels alone.")
 
     def build(self) -> None:
         self.build_values(self.kernel)
+        dims = self.task.observations.size
+        norms = [1.0] * self.kernel.kinds(dims)
+        if self.unit_norm and isinstance(self.kernel, Gaussians):
+            norms = self.kernel.norms(dims)
+        self._penalties = tensor(norms, self.device)  # Of a new feature of each kind.
         none = self.values.centres[:, :0]
         self.visited: Float[Tensor, "replica state dim"] = torch.nn.Buffer(none.clone())
         self.updates: Int[Tensor, ""] = torch.nn.Buffer(none.sum().long())
@@ -87,7 +100,7 @@ class IncrementalTD(LookaheadLearner):
         offers = choose_offers(total, self.candidates, self.streams, int(self.updates))
         steps = numba_td.Steps.of(transitions, self.gamma, getattr(self, "trace_decay", 0.0))
         ratios = float(self.residual_ratio), float(self.lambda_ratio)
-        rule = numba_sparse.Rule(float(self.alpha), *ratios, self.residual)
+        rule = numba_sparse.Rule(self._penalties.numpy(), float(self.alpha), *ratios, self.residual)
         return numba_sparse.grow(values, steps, offers, rule)
 
     def _grow(self, transitions: Transitions) -> None:
@@ -106,10 +119,10 @@ class IncrementalTD(LookaheadLearner):
         grow(
             values,
             offered,
-            penalty,
+            penalty * self._penalties[offered.kinds],
             columns,
             self.targets(deltas, transitions),
-            self.alpha,
+            self.alpha * self._penalties[values.kinds],
             residual_ratio=self.residual_ratio,
             lambda_ratio=self.lambda_ratio,
         )

@@ -29,6 +29,7 @@ ArraySolutions: Any = Solutions
 class Rule(NamedTuple):
     """The settings of an update. `residual` columns are k(s) - gamma k(s'), and others k(s)."""
 
+    penalties: Float[np.ndarray, "kind"]
     alpha: float
     residual_ratio: float
     lambda_ratio: float
@@ -95,14 +96,15 @@ def _grow(
             for dim in range(dims):
                 centres[size, dim] = old.centres[replica, size, dim]
             kinds[size], weights[size] = old.kinds[replica, size], old.weights[replica, size]
-            penalty[size] = rule.alpha
+            penalty[size] = rule.alpha * rule.penalties[kinds[size]]
             size += 1
         for offer in offers[replica % len(offers)]:
             row = offer // per_row
             if steps.valid[replica, row]:
                 for dim in range(dims):
                     centres[size, dim] = steps.states[replica, row, dim]
-                kinds[size], penalty[size] = offer - row * per_row, 1.0
+                kinds[size] = offer - row * per_row
+                penalty[size] = rule.penalties[kinds[size]]
                 size += 1
         bound, base = bind(metric, replica, centres[:size], kinds[:size]), weights[:size]
         columns, targets = regression(metric, steps, replica, bound, base, rule.residual)

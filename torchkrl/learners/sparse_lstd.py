@@ -65,13 +65,20 @@ class SparseLSTD(LookaheadLearner):
         """Only the states are used: the model says where the greedy action leads."""
         # A short last batch is made up from the one before.
         self.states = torch.cat([self.states, transitions.states], 1)[:, -self.batch :].clone()
-        for _ in range(self.iterations):
-            rounds = int(self.rounds)
-            actions = torch.cat([self.controller()(part) for part in self.states.split(100, 1)], 1)
-            normal = self.model.draw_noise(self.streams, rounds + 1, self.states.shape[1])
-            steps = self.states, *self.model.step(self.states, actions, normal)
-            self._evaluate(self.values, steps, self.streams, rounds)
-            self.rounds += 1
+        self._improve(self.values, self.states, self.streams)
+        self.rounds += self.iterations
+
+    def _improve(self, values: KernelExpansion, states: Tensor, streams: Streams) -> None:
+        """Policy iteration: find the greedy steps from these states, and fit their values."""
+        greedy, first = self._lookahead(values), int(self.rounds)
+        for rounds in range(first, first + self.iterations):
+            if greedy.follows(self.model):
+                actions = greedy.follow(states, 1, None).actions[0]
+            else:
+                actions = torch.cat([greedy(part) for part in states.split(100, 1)], 1)
+            normal = self.model.draw_noise(streams, rounds + 1, states.shape[1])
+            steps = states, *self.model.step(states, actions, normal)
+            self._evaluate(values, steps, streams, rounds)
 
     def _evaluate(
         self, values: KernelExpansion, steps: Sequence[Tensor], streams: Streams, counter: int

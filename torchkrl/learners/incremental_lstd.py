@@ -41,9 +41,9 @@ class IncrementalLSTD(SparseLSTD):
     offline = False
 
     iterations: int = 1
-    candidates: int = 40
+    candidates: int = 100
     max_features: int = 100
-    lambda_ratio: float = 0.007
+    lambda_ratio: float = 0.005
     spacing: float = 0.03
 
     def check(self) -> None:

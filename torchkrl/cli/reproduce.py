@@ -10,6 +10,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from torchkrl.errors import InputError, check_choice
+from torchkrl.reproduce.readings import READINGS
 
 PAPERS = ("loth2007", "rasmussen2003")
 REPORT = "claims.txt"
@@ -35,8 +36,25 @@ def _train(overrides: list[str], folder: Path) -> None:
         raise InputError(f"{folder.parent} holds runs of the other mode. Give --out a new folder.")
 
 
-def reproduce_paper(paper: str, quick: bool, out: str | None) -> str:
+def _train_all(runs: dict[Path, list[str]], title: str) -> None:
+    import torch
+
+    workers = min(torch.get_num_threads(), len(runs))
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        jobs = [pool.submit(_train, overrides, folder) for folder, overrides in runs.items()]
+        try:
+            for job in tqdm(as_completed(jobs), title, len(jobs), unit="experiment"):
+                job.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def reproduce_paper(paper: str, quick: bool, out: str | None, reading: str | None = None) -> str:
     check_choice("paper", paper, PAPERS)
+    if reading is not None:
+        if paper != "loth2007":
+            raise InputError(f"--reading is for loth2007. {paper} always runs all its variants.")
+        check_choice("reading", reading, [*READINGS, "all"])
     import torch
 
     from torchkrl.plots.canvas import save
@@ -44,25 +62,24 @@ def reproduce_paper(paper: str, quick: bool, out: str | None) -> str:
 
     module = import_module(f"torchkrl.reproduce.{paper}")
     folder = Path(out or f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S_%f}_{paper}")
-    workers = min(torch.get_num_threads(), len(module.LABELS))
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        jobs = [
-            pool.submit(
-                _train, [f"experiment={paper}/{name}", *module.quick(name) * quick], folder / name
-            )
-            for name in module.LABELS
-        ]
-        try:
-            for job in tqdm(as_completed(jobs), paper, len(jobs), unit="experiment"):
-                job.result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+    readings = [name for name in READINGS if reading in (name, "all")]
+    plans = list(map(module.experiments, readings)) or [module.experiments()]
+    runs = {
+        folder / place: [*overrides, *module.quick(Path(place).name) * quick]
+        for plan in plans
+        for place, overrides in plan.items()
+    }
+    _train_all(runs, paper)
+    lines = ["The paper's claims, with means and 95% intervals over replicas."]
     with torch.no_grad():
-        for name, figure in module.figures(folder):
-            save(figure, folder / "figures" / f"{name}.png")
-        lines = ["The paper's claims, with means and 95% intervals over replicas.", ""]
-        lines += map(str, module.claims(folder))
+        for name in readings:
+            lines += ["", f"Under the reading {name}:", *map(str, module.claims(folder, name))]
+        if not readings:
+            for name, figure in module.figures(folder):
+                save(figure, folder / "figures" / f"{name}.png")
+            lines += ["", *map(str, module.claims(folder))]
     if quick:
         lines.append("\nQuick mode has too few replicas and episodes to settle any claim.")
-    write_atomically(folder / REPORT, "\n".join([*lines, ""]).encode())
-    return "\n".join([*lines, f"\nFigures and {REPORT}: {folder}"])
+    report = f"claims-{reading}.txt" if reading else REPORT
+    write_atomically(folder / report, "\n".join([*lines, ""]).encode())
+    return "\n".join([*lines, f"\n{'Figures and ' * (not reading)}{report}: {folder}"])

@@ -131,9 +131,10 @@ def export(run: str, overrides: list[str], **options: Any) -> None:
     option("paper", help="loth2007 or rasmussen2003"),
     option("--quick", action="store_true", help="few replicas and episodes, to try it out"),
     option("--out", metavar="FOLDER", help="an earlier folder continues where it stopped"),
+    option("--reading", metavar="NAME", help="another reading of loth2007, or all of them"),
 )
-def reproduce(paper: str, quick: bool, out: str | None) -> None:
+def reproduce(paper: str, quick: bool, out: str | None, reading: str | None) -> None:
     """Run a paper's experiments, draw its figures and test its claims."""
     from torchkrl.cli.reproduce import reproduce_paper
 
-    print(reproduce_paper(paper, quick, out))
+    print(reproduce_paper(paper, quick, out, reading))

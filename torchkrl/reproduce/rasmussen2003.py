@@ -22,6 +22,11 @@ def quick(name: str) -> list[str]:
     return ["replicas=3"]
 
 
+def experiments() -> dict[str, list[str]]:
+    """Each run's folder and overrides."""
+    return {name: [f"experiment=rasmussen2003/{name}"] for name in LABELS}
+
+
 def figures(folder: Path) -> Iterator[tuple[str, Figure]]:
     """Of the replica with the median return."""
     run: Any = Run.open(folder / "paper", device="cpu")

@@ -33,7 +33,7 @@ class Claim(NamedTuple):
 
     def __str__(self) -> str:
         means = " against ".join("{:.4g} +- {:.2g}".format(*interval(part)) for part in self.shown)
-        margin = "margin {:+.2g} +- {:.2g}".format(*interval(self.margin))
+        margin = "margin {:+.3g} +- {:.2g}".format(*interval(self.margin))
         return f"{self.text}\n    {self.measure}: {means}; {margin}\n    {self.verdict}"
 
 

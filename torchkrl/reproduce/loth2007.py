@@ -41,8 +41,11 @@ OVERVIEW = {BEST: BEST, "grid": "tuned grid", "base": "the paper's kernel TD"}
 EARLY, LATE, FEATURES = "mean score up to episode 50", "final score", "features"
 GROWTH, RATIO = "final features over those halfway", "ratio of features"
 NEGLIGIBLE = {EARLY: 0.01, LATE: 0.01, FEATURES: 1.0, GROWTH: 0.05, RATIO: 0.05}
-# Of the short and the long experiments. The paper's reading gets enough to settle every claim.
-REPLICAS, OTHER_REPLICAS = (400, 60), (100, 16)
+# Of the short and the long experiments, in the usual reading and in the others.
+REPLICAS, OTHER_REPLICAS = (200, 40), (100, 16)
+# These two start so alike that they get a run of their own. An interval whose half width is below
+# half the negligible margin always settles a claim, and that takes this many replicas.
+CLOSE, CLOSE_REPLICAS = ("residual", "base"), 3200
 
 
 class Statement(NamedTuple):
@@ -111,7 +114,11 @@ def experiments(reading: str | None = None) -> dict[str, list[str]]:
         for name in LABELS
         if name in needed
     }
-    return runs if reading else {**runs, BEST: [f"experiment={BEST}", "replicas=20"]}
+    if reading:
+        return runs
+    early = [f"replicas={CLOSE_REPLICAS}", "train.episodes=50"]
+    runs |= {f"early/{name}": [f"experiment=loth2007/{name}", *early] for name in CLOSE}
+    return runs | {BEST: [f"experiment={BEST}", "replicas=12"]}
 
 
 def figures(folder: Path) -> Iterator[tuple[str, Figure]]:
@@ -160,7 +167,8 @@ def claims(folder: Path, reading: str | None = None) -> list[Claim]:
     """Replicas are paired: both experiments give each the same starts."""
     found = []
     for text, measure, names in _statements(reading):
-        shown = [_measured(folder / _place(name, reading), measure) for name in names]
+        runs = folder / "early" if names == CLOSE and not reading else folder
+        shown = [_measured(runs / _place(name, reading), measure) for name in names]
         if measure == RATIO:
             shown = [shown[0] / shown[1]]
         if len(shown) == 2:

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,6 +14,8 @@ import torchkrl as krl
 from benchmarks import faults, plants
 from tests.returns_of_a_model import model_returns
 from torchkrl.envs.hill import GOAL, START
+from torchkrl.envs.pendulum import OPTIMAL_RETURN, RANDOM_RETURN
+from torchkrl.plots.sweep import interval
 from torchkrl.training.loop import Loop
 from torchkrl.training.run import Run
 
@@ -97,24 +98,34 @@ def faulty() -> None:
         report(f"Pendulum-v1, {label}", train(krl.GPOnline(), env, 10, transitions=200), -200)
 
 
-def curve(label: str, learner: krl.Learner, replicas: int = 100, **env: int) -> None:
+def plus_minus(samples: torch.Tensor) -> str:
+    return "{:.4f} +- {:.4f}".format(*interval(samples.numpy()))
+
+
+def curve(label: str, learner: krl.Learner, replicas: int = 100, **env: int) -> torch.Tensor:
+    """Scores after 25, 50 and 300 episodes, and the last policy's on 500 other starts."""
     run = krl.train(learner, krl.Pendulum(**env), episodes=25, replicas=replicas, **QUIET)
     scores = []
     for episodes in (25, 50, 300):
         extend(run, episodes=episodes)
         scores.append(run.evaluate(100)["score"])
     features = statistics.fmean(run.summary["features"])
-    print(f"{label:34}", *(f"{score.mean():.4f}" for score in scores), end=" ")
+    print(f"{label:28}", *map(plus_minus, scores), sep="  ", end="  ")
     print(f"worst {scores[-1].min():.3f}, {features:.0f} features", end=" ")
     print(f"(at most {max(run.summary['features'])}), {run.train_seconds:.0f} s", flush=True)
+    rewards = run.env.rollout(run.learner.controller(), replicas, 600, run.device).rewards
+    others = (rewards[..., 100:].sum(0).mean(1) - RANDOM_RETURN) / (OPTIMAL_RETURN - RANDOM_RETURN)
+    return torch.stack([*scores, others])
 
 
 def td() -> None:
     curve("kernel_td multi_gauss", krl.KernelTD(kernel=krl.Gaussians(WIDTHS)))
     curve("kernel_td symmetric", krl.KernelTD(kernel=krl.Gaussians(0.11, symmetric=True)))
     curve("residual_td", krl.ResidualTD())
-    curve("grid_td", krl.GridTD())
+    grid = curve("grid_td", krl.GridTD())
     curve("grid_td symmetric", krl.GridTD(kernel=krl.Gaussians(symmetric=True)))
+    best = curve("experiment=incremental_best", krl.IncrementalLSTD(kernel=krl.Gaussians(0.12)))
+    print("  its lead on grid_td, and on other starts:", *map(plus_minus, best - grid), sep="  ")
     curve("sparse_lstd", krl.SparseLSTD())
     curve("experiment=beat_the_grid", krl.SparseLSTD(kernel=krl.Gaussians(0.12, symmetric=True)))
 
@@ -126,15 +137,12 @@ def distractors() -> None:
 
 def pruning() -> None:
     learner = krl.KernelTD(prune_every=25)
-    run = krl.train(learner, krl.Pendulum(), episodes=200, replicas=100, **QUIET)
+    run = krl.train(learner, krl.Pendulum(), episodes=300, replicas=20, **QUIET)
     for episodes in (300, 3000):
-        extend(run, episodes=episodes - 100)
-        before = time.process_time()
         extend(run, episodes=episodes)
         features = statistics.fmean(run.summary["features"])
         print(f"{episodes} episodes: {features:.1f} features, ", end="")
-        print(f"{10 * (time.process_time() - before):.0f} CPU ms an episode, ", end="")
-        print(f"score {run.evaluate(100)['score'].mean():.3f}", flush=True)
+        print(f"score {plus_minus(run.evaluate(100)['score'])}", flush=True)
 
 
 EXPERIMENTS = {

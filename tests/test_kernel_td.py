@@ -39,3 +39,14 @@ def test_the_protocol_of_100_replicas():
     assert scores[-1].mean() >= 0.945
     assert scores[-1].min() >= 0.85
     assert run.metrics.column("features")[-1].mean() <= 200
+
+
+@pytest.mark.slow
+def test_incremental_lstd_outscores_the_tuned_grid_early_and_late():
+    best, grid = (
+        torchkrl.train(learner, Pendulum(), replicas=30, seed=77, eval_every=50).metrics
+        for learner in (torchkrl.IncrementalLSTD(kernel=Gaussians(0.12)), torchkrl.GridTD())
+    )
+    late = best.column("episodes")[:, 0] >= 50
+    assert (best.column("score") - grid.column("score"))[late].mean(1).min() > 0
+    assert best.column("features").max() <= 100

@@ -3,6 +3,7 @@ import pytest
 import torch
 from scipy.integrate import solve_ivp
 
+import torchkrl
 from torchkrl import Pendulum
 from torchkrl.streams import Streams
 
@@ -38,3 +39,13 @@ def test_random_torques_score_zero():
         return Pendulum.actions.spread(streams.uniform("u", next(clock), states.shape[1], 1))
 
     assert Pendulum().evaluate(act, 10, 100, CPU)["score"].mean() == pytest.approx(0, abs=0.02)
+
+
+def test_from_rest_starts_every_episode_at_speed_zero_and_has_no_score():
+    env = torchkrl.Pendulum(from_rest=True)
+    run = torchkrl.train(torchkrl.KernelTD(), env, episodes=3, write_log=True, progress=False)
+    trained = torchkrl.Transitions.join(run.source.journal).states[0, ::40]
+    for starts in (trained, env.evaluation_starts(100, "cpu")):
+        assert starts[:, 0].all()
+        assert not starts[:, 1].any()
+    assert run.summary["score"] == [None]

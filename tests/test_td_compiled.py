@@ -12,6 +12,7 @@ from cases import same_state
 import torchkrl
 from torchkrl import Gaussians, GridTD, KernelTD, ParkOnHill, Pendulum, ResidualTD, SparseLSTD
 from torchkrl import numba_math as functions
+from torchkrl.learners import IncrementalLSTD
 from torchkrl.policies import Lookahead
 
 WIDE = Gaussians([0.1, 0.15])
@@ -35,6 +36,8 @@ def test_the_polynomials_are_as_good_as_the_library():
     [
         (KernelTD(kernel=WIDE, prune_every=3), Pendulum(), {}),
         (KernelTD(kernel=MIXED, candidates=50), Pendulum(1), {"max_episode_steps": 17}),
+        (KernelTD(kernel=MIXED, unit_norm=True), Pendulum(from_rest=True), {}),
+        (IncrementalLSTD(), Pendulum(1), {}),
         (KernelTD(gamma=0, alpha=1), Pendulum(), {"keep_best": True, "trial_every": 1}),
         (ResidualTD(kernel=MIXED), Pendulum(), {"max_episode_steps": 25}),
         (GridTD(kernel=MIXED, points_per_axis=5), Pendulum(), {"max_episode_steps": 25}),

@@ -7,6 +7,8 @@ import torch
 
 import torchkrl
 from torchkrl import Actions, Gaussians, GridTD, KernelQ, KernelTD, ResidualTD, Space, SparseLSTD
+from torchkrl.kernels import Scaling
+from torchkrl.learners.incremental_lstd import IncrementalLSTD, spaced
 
 GAMMA, LENGTH = 0.8, 6
 STATES = np.arange(LENGTH)[:, None] * math.tau / LENGTH - 3
@@ -47,6 +49,7 @@ NARROW = {"gamma": GAMMA, "kernel": Gaussians([0.1, 0.2])}
         (ResidualTD(**NARROW), 3000),
         (GridTD(gamma=GAMMA), 3000),
         (SparseLSTD(**NARROW, lambda_ratio=1e-4), 1000),
+        (IncrementalLSTD(**NARROW, lambda_ratio=1e-4), 400),
         (KernelQ(**NARROW), 3000),
     ],
     ids=lambda value: getattr(value, "name", ""),
@@ -88,3 +91,36 @@ def test_a_symmetric_sparse_model_swings_up_with_few_features():
     summary = train(learner, torchkrl.Pendulum(), episodes=25, seed=9).summary
     assert summary["score"][0] > 0.95
     assert summary["features"][0] <= 60
+
+
+def test_kept_states_lie_apart_and_cover_a_slow_drift():
+    scaling = Scaling.of(Space(("x",), (0.0,), (10.0,)), 1, "cpu")
+    drift = torch.arange(0, 3, 0.3).double()[:, None]
+    kept = spaced(drift[:1] + 3.5, drift, scaling, 0.1)
+    assert kept[:, 0].tolist() == pytest.approx([3.5, 0, 1.2, 2.4])
+
+
+def test_incremental_lstd_centres_its_kernels_on_its_own_states_and_forgets_the_oldest():
+    run = train(IncrementalLSTD(batch=30), torchkrl.Pendulum(), episodes=4, write_log=True)
+    visited = torchkrl.Transitions.join(run.source.journal).states[0].tolist()
+    places = [visited.index(state) for state in run.learner.states[0].tolist()]
+    assert places == sorted(places)
+    assert places[0] > 0
+    assert places[-1] >= 120
+    assert all(centre in visited for centre in run.learner.values.centres[0].tolist())
+
+
+def test_incremental_lstd_learns_to_swing_up():
+    summary = train(
+        IncrementalLSTD(kernel=Gaussians(0.12)), torchkrl.Pendulum(), episodes=60
+    ).summary
+    assert summary["score"][0] > 0.95
+    assert summary["features"][0] <= 100
+
+
+def test_the_kernels_norms_are_those_of_their_integrals():
+    kernel, axis = Gaussians([0.05, 0.1], projections=2), torch.linspace(0, 1, 200).double()
+    scaling = Scaling.of(Space("xy", (0.0, 0.0), (1.0, 1.0)), 1, "cpu")
+    basis = kernel.bind(axis.new_full((1, 6, 2), 0.5), torch.arange(6)[None], scaling)
+    norms = basis(torch.cartesian_prod(axis, axis)[None])[0].square().mean(0).sqrt()
+    assert kernel.norms(2) == pytest.approx(norms.tolist(), rel=0.01)

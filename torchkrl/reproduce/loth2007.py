@@ -139,7 +139,7 @@ def _overview(folder: Path) -> Figure:
         curves.fill_between(episodes, mean - half, mean + half, alpha=0.2, lw=0)
     curves.set(title="Swinging up a pendulum", xlabel="episodes", ylabel="score", ylim=(0.8, 1))
     curves.grid(alpha=0.3)
-    curves.legend(loc="lower right")
+    curves.legend(loc="lower right", fontsize="small")
     learner: Any = Run.open(folder / BEST, device="cpu").learner
     chart = learner.chart(0)
     image = maps.sample(chart, learner.controller(0).value)

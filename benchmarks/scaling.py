@@ -21,6 +21,7 @@ CASES = [
     (krl.KernelTD, krl.Pendulum, "episodes", 300),
     (krl.ResidualTD, krl.Pendulum, "episodes", 300),
     (krl.SparseLSTD, krl.Pendulum, "episodes", 300),
+    (krl.IncrementalLSTD, krl.Pendulum, "episodes", 300),
     (krl.GridTD, krl.Pendulum, "episodes", 300),
     (krl.KernelQ, krl.Gym, "transitions", 5000),
     (krl.GPPolicyIteration, krl.ParkOnHill, "transitions", 50),

@@ -8,6 +8,7 @@ from jaxtyping import Float32, Int16
 
 from torchkrl.lasso import numba_linalg as linalg
 from torchkrl.lasso.numba_linalg import Indices, Matrix, Vector, in_place
+from torchkrl.lasso.numba_vectors import widest_vectors
 
 Singles = Float32[np.ndarray, "entry"]
 Rough = Int16[np.ndarray, "row entry"]
@@ -23,6 +24,7 @@ TO_INTEGER = 1.5 * 2.0**52
 @in_place
 def round_features(rough: Rough, features: Matrix, units: Vector) -> None:
     """rough = features * units, read in four long streams."""
+    widest_vectors()
 
     def rounded(value: float) -> np.int16:
         return np.int16(np.float64(value + TO_INTEGER).view(np.int64))
@@ -52,6 +54,7 @@ def rough_products(
     Returns what 1 stands for in `out`, and the most by which a product is off. A local kernel
     needs only the few rows of X on which it lives. The last three arguments are scratch.
     """
+    widest_vectors()
     kept = dropped = 0.0
     for i in range(len(column)):
         entry = abs(column[i] * unit)

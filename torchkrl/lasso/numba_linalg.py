@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float, Int
 from numba import njit
 
+from torchkrl.lasso.numba_vectors import widest_vectors
 from torchkrl.lasso.problem import IN_SPAN
 
 Vector = Float[np.ndarray, "entry"]
@@ -37,6 +38,7 @@ def dot(left: Vector, right: Vector) -> float:
 @in_place
 def add_rows(out: Vector, matrix: Matrix, rows: Indices, coefficients: Vector) -> None:
     """out += coefficients @ matrix[rows] in the precision of `out`, eight rows a sweep."""
+    widest_vectors()
     real = out.dtype.type
 
     def term(i: int) -> tuple[float, int]:
@@ -63,6 +65,7 @@ def survey(products: Vector, heights: Vector, matrix: Matrix, vector: Vector) ->
 
     A sweep takes eight rows far apart, so memory is read in eight long streams.
     """
+    widest_vectors()
     sweeps = -(-len(vector) // 8)
 
     def larger(first: float, second: float) -> float:

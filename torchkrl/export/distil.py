@@ -91,13 +91,16 @@ def small_law(model: Narx, states: States, actions: Controls, centres: int) -> N
     )
 
 
+def _episode_starts(data: Transitions, number: int, count: int) -> States:
+    firsts = data.states[~data.continues.roll(1)]
+    return firsts[(torch.arange(count) + number * count) % len(firsts)]
+
+
 def starting_states(data: Transitions, number: int, count: int = ROLLOUTS) -> States:
     """A third are where episodes began, and the others lie along them."""
-    firsts, total = data.states[~data.continues.roll(1)], len(data.states)
+    firsts, total = _episode_starts(data, number, count // 3), len(data.states)
     along = data.states.roll(number * total // (ROUNDS * count), 0)
-    some = (torch.arange(count // 3) + number * (count // 3)) % len(firsts)
-    rows = spread_out(total, count - len(some), firsts.device)
-    return torch.cat([firsts[some], along[rows]])
+    return torch.cat([firsts, along[spread_out(total, count - len(firsts), firsts.device)]])
 
 
 def model_returns(
@@ -164,9 +167,8 @@ def distil(agent: Agent, data: Transitions, most: int) -> tuple[Confined, dict[s
     space = encoding.space if agent.filter else agent.observer.observations
     spread = problem.spread * varying(data.visited)
 
-    def scattered(number: int, count: int) -> States:
-        states = starting_states(data, number, count)
-        sizes = SCATTER * streams.uniform("scatter", number, len(states), 1)[0] * spread
+    def scattered(states: States, number: int, share: float = SCATTER) -> States:
+        sizes = share * streams.uniform("scatter", number, len(states), 1)[0] * spread
         offsets = sizes * streams.normal("start", number, *sizes.shape)[0]
         return planner.box.clamped(states + offsets)
 
@@ -183,10 +185,13 @@ def distil(agent: Agent, data: Transitions, most: int) -> tuple[Confined, dict[s
         cost = imitation.cost(policy, seen, actions)
         return Student(policy, drive, returns.nan_to_num(-math.inf), cost)
 
-    tests, lessons, students = scattered(ROUNDS, 4 * ROLLOUTS), [], []
-    hardest, drive = tests[:0], None
+    # A student can do well on the whole and yet fail from the one place where episodes begin.
+    usual = scattered(_episode_starts(data, 0, 3 * ROLLOUTS), ROUNDS + 1, NEIGHBOURS[0])
+    tests = torch.cat([usual, scattered(starting_states(data, ROUNDS, len(usual)), ROUNDS)])
+    lessons, students, hardest, drive = [], [], tests[:0], None
     for number in range(ROUNDS):
-        starts = torch.cat([hardest, scattered(number, ROLLOUTS - len(hardest))])
+        fresh = scattered(starting_states(data, number, ROLLOUTS - len(hardest)), number)
+        starts = torch.cat([hardest, fresh])
         draws = streams.normal("distil", number, steps, 1 + len(NEIGHBOURS), *starts.shape)[0]
         lessons.append(_lesson(planner, starts, drive, draws * spread))
         students.append(taught(*map(torch.cat, zip(*lessons, strict=True))))

@@ -188,11 +188,13 @@ def saturating_fit(columns: Tensor, target: Tensor, sides: Tensor) -> Tensor:
     That lets smooth features switch sharply, as good controllers do.
     """
     counted, weights = torch.ones_like(target, dtype=torch.bool), None
+    gram = columns.T @ columns
+    gram.diagonal().add_(RIDGE * len(columns))
     for _ in range(REFITS):
-        gram = columns[counted].T @ columns[counted]
-        gram.diagonal().add_(RIDGE * len(columns))
-        solved = torch.linalg.solve(gram, columns[counted].T @ target[counted])
+        solved = torch.linalg.solve(gram, columns.T @ (target * counted))
         weights = solved if weights is None else (weights + solved) / 2
-        counted = (sides == 0) | ((columns @ weights - target) * sides < 0)
+        before, counted = counted, (sides == 0) | ((columns @ weights - target) * sides < 0)
+        added, dropped = columns[counted & ~before], columns[before & ~counted]
+        gram += added.T @ added - dropped.T @ dropped
     assert weights is not None
     return weights

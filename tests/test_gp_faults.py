@@ -126,6 +126,13 @@ def test_a_huge_offset_changes_no_action(offset, tmp_path):
     np.testing.assert_allclose(actions[:, 0], [1, -0.4, -1], atol=0.15)
 
 
+def test_a_step_that_leaves_the_space_is_no_error_of_the_model():
+    run = train(QUICK, torchkrl.ParkOnHill(), transitions=50)
+    assert run.env.held_out(run.device).test.terminated.any()
+    assert run.summary["model_rmse"]["x"] < 0.02  # The errors that Rasmussen and Kuss report.
+    assert run.summary["model_rmse"]["speed"] < 0.2
+
+
 def test_the_held_out_rows_do_not_reach_the_model_that_they_test(tmp_path):
     """Its intervals at the held-out states stay the same when those rows' outcomes change."""
     settings, deviations = slider_log(tmp_path / "log.csv", rows=400), []

@@ -48,9 +48,11 @@ def model_errors(dynamics: GPDynamics, test: Transitions) -> ModelErrors:
     unbroken = torch.cat([test.valid[rows[:1]], test.continues[rows[:-1]]]).cumprod(0).bool()
     steps, starts = max(int((unbroken.sum(1) >= FEWEST_WINDOWS).sum()), 1), test.states[firsts]
     path = rollout(dynamics.move, lambda _, t: test.actions[rows[t]], starts, steps, space.adjust)
+    # The path is kept inside the space, but a step that ends an episode may truly leave it.
+    predicted = torch.stack(list(map(dynamics.move, path.states[:-1], path.actions)))
     errors, unchanged = (
         wrap_axes(guess - test.next_states[rows[:steps]], space.angles)
-        for guess in (path.states[1:], starts)
+        for guess in (predicted, starts)
     )
     counted = unbroken[:steps, :, None]
     rmse, baseline = (

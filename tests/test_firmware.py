@@ -41,7 +41,8 @@ def briefly(monkeypatch, hurry):
         "shrinking.ROUNDS": 0,
         "shrinking.STATES": 400,
         "shrinking.CENTRES": 60,
-        "distil.ROUNDS": 2,
+        "distil.REACHES": (0.0, 1.0),
+        "distil.LONGER": 1,
         "small.STEPS": 5,
     }.items():
         monkeypatch.setattr(f"torchkrl.export.{name}", value)
@@ -283,6 +284,6 @@ def test_off_the_data_a_policy_is_not_paid_what_the_learned_reward_guesses(
     planner, data = agent.planner, agent.observer.transitions(learner.data.replica(0))
     given = data, lambda states, _: data.actions[: len(states)], data.states[:8], 1
     worst = planner.mdp(data.states, data.actions, epistemic=False).reward.min()
-    assert (model_returns(planner, *given) > worst).any()
+    assert (model_returns(planner, *given)[0] > worst).any()
     monkeypatch.setattr(type(planner), "is_outside", lambda _, states: states[:, 0].isfinite())
-    assert (model_returns(planner, *given) <= worst).all()
+    assert (model_returns(planner, *given)[0] <= worst).all()

@@ -22,17 +22,23 @@ from torchkrl.policies.sparse import Confined
 from torchkrl.spaces import Space, varying, wrap_axes
 from torchkrl.streams import Streams
 
-# The planner drives in the first round, and the expansion in the others. Each round has so many
-# rollouts of so many horizons. A quarter start where the last expansion did worst.
-ROUNDS, ROLLOUTS, HORIZONS = 6, 24, 1.2
+# The planner drives in the first round, from where episodes begin, and the expansion in the others.
+# Their starts go this share of the way from the planner's paths to the data. Data gathered while
+# exploring can be far wilder than those paths, and kernels that span it too coarse for them.
+REACHES = (0.0, 0.0, 0.0, 0.25, 0.5, 1.0, 1.0)
+# Each round has so many rollouts of so many horizons. The first and the tests run on for longer,
+# so that a manoeuvre is seen to its end.
+ROLLOUTS, HORIZONS, LONGER = 24, 1.2, 3
 # Each state also teaches at points about it, through the plan's feedback gains. The sizes are
-# shares of the data's spread, and the last is the noise on the rollouts.
+# shares of the states' spread, and the last is the noise on the rollouts.
 NEIGHBOURS, NOISE = (0.03, 0.1), 0.01
-# Starts are scattered about the data by up to this share, since episodes may begin elsewhere.
+# Starts are scattered by up to this share, since episodes may begin elsewhere.
 SCATTER = 0.8
 MOST_STATES = 9000
 # Of a GP's signal. With less noise its weights grow until float32 cannot add them up.
 FLOAT_NOISE = 1e-3
+
+Lesson = tuple[States, Controls]
 
 
 @dataclass(eq=False)
@@ -57,11 +63,12 @@ class Imitator(Planner):
 
 
 class Student(NamedTuple):
-    """An expansion, its actions in states, its returns from the test starts, and its errors."""
+    """An expansion, its actions in states, its returns and paths in the tests, and its errors."""
 
     policy: Confined
     drive: Callable[[States, int], Controls]
     returns: Numbers
+    paths: Float[Tensor, "step start dim"]
     cost: dict[str, float]
 
 
@@ -99,7 +106,7 @@ def _episode_starts(data: Transitions, number: int, count: int) -> States:
 def starting_states(data: Transitions, number: int, count: int = ROLLOUTS) -> States:
     """A third are where episodes began, and the others lie along them."""
     firsts, total = _episode_starts(data, number, count // 3), len(data.states)
-    along = data.states.roll(number * total // (ROUNDS * count), 0)
+    along = data.states.roll(number * total // (len(REACHES) * count), 0)
     return torch.cat([firsts, along[spread_out(total, count - len(firsts), firsts.device)]])
 
 
@@ -109,8 +116,8 @@ def model_returns(
     policy: Callable[[States, int], Controls],
     starts: States,
     steps: int,
-) -> Numbers:
-    """The return from each start, in the planner's model.
+) -> tuple[Numbers, Float[Tensor, "step start dim"]]:
+    """The return and the path from each start, in the planner's model.
 
     A failing policy runs far from the data, where a learned reward can be anything. So outside the
     planner's region, a step earns no more than the worst reward seen.
@@ -118,7 +125,7 @@ def model_returns(
     path, rewards, alive = planner.mdp.rollout(policy, starts, steps)
     outside = planner.is_outside(path.states[:-1].flatten(0, 1)).view(steps, -1)
     worst = planner.mdp(data.states[-2000:], data.actions[-2000:], epistemic=False).reward.min()
-    return rewards.where(~outside, rewards.minimum(worst * alive)).sum(0)
+    return rewards.where(~outside, rewards.minimum(worst * alive)).sum(0), path.states
 
 
 def _lesson(
@@ -126,7 +133,7 @@ def _lesson(
     states: States,
     drive: Callable[[States, int], Controls] | None,
     draws: Float[Tensor, "step kind point dim"],
-) -> tuple[States, Controls]:
+) -> Lesson:
     """The states along rollouts and about them, and the planner's actions there.
 
     Without `drive`, the planner drives. Each step has a draw for its noise and each neighbour.
@@ -165,12 +172,16 @@ def distil(agent: Agent, data: Transitions, most: int) -> tuple[Confined, dict[s
     encoding, steps = problem.cost.encoding, math.ceil(HORIZONS * problem.horizon)
     view = (lambda states: states) if agent.filter else agent.observer.observe
     space = encoding.space if agent.filter else agent.observer.observations
-    spread = problem.spread * varying(data.visited)
+    widest, rounds = problem.spread * varying(data.visited), len(REACHES)
 
-    def scattered(states: States, number: int, share: float = SCATTER) -> States:
-        sizes = share * streams.uniform("scatter", number, len(states), 1)[0] * spread
+    def scattered(states: States, number: int, most: Tensor) -> States:
+        sizes = most * streams.uniform("scatter", number, len(states), 1)[0]
         offsets = sizes * streams.normal("start", number, *sizes.shape)[0]
         return planner.box.clamped(states + offsets)
+
+    def lesson(number: int, starts: States, spread: Tensor, steps: int, drive: Any) -> Lesson:
+        draws = streams.normal("distil", number, steps, 1 + len(NEIGHBOURS), *starts.shape)[0]
+        return _lesson(planner, starts, drive, draws * spread)
 
     def taught(states: States, actions: Controls) -> Student:
         seen = view(states)
@@ -181,22 +192,31 @@ def distil(agent: Agent, data: Transitions, most: int) -> tuple[Confined, dict[s
         def drive(states: States, time: int) -> Controls:
             return policy(view(states)[None])[0]
 
-        returns = model_returns(planner, data, drive, tests, 2 * steps * planner.repeat)
+        length = (LONGER + 1) * steps * planner.repeat
+        returns, paths = model_returns(planner, data, drive, tests, length)
         cost = imitation.cost(policy, seen, actions)
-        return Student(policy, drive, returns.nan_to_num(-math.inf), cost)
+        return Student(policy, drive, returns.nan_to_num(-math.inf), paths, cost)
+
+    def some(states: States, number: int, count: int) -> States:
+        return states[(streams.uniform("pick", number, count)[0] * len(states)).long()]
 
     # A student can do well on the whole and yet fail from the one place where episodes begin.
-    usual = scattered(_episode_starts(data, 0, 3 * ROLLOUTS), ROUNDS + 1, NEIGHBOURS[0])
-    tests = torch.cat([usual, scattered(starting_states(data, ROUNDS, len(usual)), ROUNDS)])
-    lessons, students, hardest, drive = [], [], tests[:0], None
-    for number in range(ROUNDS):
-        fresh = scattered(starting_states(data, number, ROLLOUTS - len(hardest)), number)
-        starts = torch.cat([hardest, fresh])
-        draws = streams.normal("distil", number, steps, 1 + len(NEIGHBOURS), *starts.shape)[0]
-        lessons.append(_lesson(planner, starts, drive, draws * spread))
+    usual = scattered(_episode_starts(data, 0, 2 * ROLLOUTS), rounds, NEIGHBOURS[0] * widest)
+    others = scattered(starting_states(data, rounds, len(usual)), rounds + 1, SCATTER * widest)
+    tests = torch.cat([usual, others])
+    lessons = [lesson(0, usual[: ROLLOUTS // 2], widest / 2, LONGER * steps, None)]
+    planned, students = lessons[0][0], [taught(*lessons[0])]
+    narrowest = wrap_axes(planned - planned[-1], encoding.space.angles).std(0).minimum(widest)
+    for number, reach in enumerate(REACHES[1:], 1):
+        last, spread = students[-1], narrowest.lerp(widest, reach)
+        worst = last.returns[: len(usual)].argsort(stable=True)[: ROLLOUTS // 4]
+        strayed = last.paths[:, worst].flatten(0, 1)
+        strayed = strayed[~planner.is_outside(strayed)]
+        near = torch.cat([some(x, number, ROLLOUTS // 2) for x in (strayed, planned)])
+        way = wrap_axes(starting_states(data, number) - near, encoding.space.angles)
+        starts = scattered(near + reach * way, number, max(SCATTER * reach, NEIGHBOURS[1]) * spread)
+        lessons.append(lesson(number, starts, spread, steps, last.drive))
         students.append(taught(*map(torch.cat, zip(*lessons, strict=True))))
-        hardest = tests[students[-1].returns.argsort(stable=True)[: ROLLOUTS // 4]]
-        drive = students[-1].drive
 
     # Plans ride their limits, so their actions are rough. A balancing act needs a smooth law.
     (rest, action, gains), states = planner.regulator, torch.cat([x for x, _ in lessons])

@@ -119,7 +119,7 @@ def _model_returns(agent: Agent, small: Agent | Controller, data: Transitions) -
     policies = {"model_return_before": planner.policy(), "model_return_after": act}
     steps = STEPS * planner.repeat
     return {
-        key: float(model_returns(planner, data, x, starts, steps).mean())
+        key: float(model_returns(planner, data, x, starts, steps)[0].mean())
         for key, x in policies.items()
     }
 

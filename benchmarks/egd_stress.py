@@ -37,7 +37,8 @@ def draw(seed: int) -> Problem:
 def verdict(problem: Problem, weights: np.ndarray, status: int) -> str:
     if status != Status.LAMBDA_MIN:
         return f"says {Status(status).name}"
-    gap = relative_gap(problem.x, problem.y, weights, problem.lam)
+    # With weights near 1e8, this check's own rounding in float64 would exceed the gap.
+    gap = relative_gap(*(np.longdouble(part) for part in (*problem[:2], weights, problem.lam)))
     # At the threshold, the solver's gap and this one differ by their rounding.
     return "solved" if gap < SOLVED else "solved to 1e-8" if gap < 10 * SOLVED else "WRONG"
 

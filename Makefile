@@ -11,7 +11,7 @@ test: $(READY)
 	$(BIN)/python -m pytest -q -n 2 -rsfE
 
 test-slow: $(READY)
-	$(BIN)/python -m pytest -q -m slow
+	$(BIN)/python -m pytest -q -n 2 -rsfE -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -212,8 +212,9 @@ def distil(agent: Agent, data: Transitions, most: int) -> tuple[Confined, dict[s
         worst = last.returns[: len(usual)].argsort(stable=True)[: ROLLOUTS // 4]
         strayed = last.paths[:, worst].flatten(0, 1)
         strayed = strayed[~planner.is_outside(strayed)]
-        near = torch.cat([some(x, number, ROLLOUTS // 2) for x in (strayed, planned)])
-        way = wrap_axes(starting_states(data, number) - near, encoding.space.angles)
+        far = starting_states(data, number)
+        near = torch.cat([some(x, number, ROLLOUTS // 2) for x in (strayed, planned)])[: len(far)]
+        way = wrap_axes(far - near, encoding.space.angles)
         starts = scattered(near + reach * way, number, max(SCATTER * reach, NEIGHBOURS[1]) * spread)
         lessons.append(lesson(number, starts, spread, steps, last.drive))
         students.append(taught(*map(torch.cat, zip(*lessons, strict=True))))

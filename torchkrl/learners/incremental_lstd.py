@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -23,7 +24,7 @@ def spaced(kept: Points, new: Points, scaling: Scaling, spacing: float) -> Point
     )
     near = (distances < spacing).cpu().numpy()
     taken = list(range(len(kept)))
-    for index in (~near[:, : len(kept)].any(1)).nonzero()[0].tolist():
+    for index in np.flatnonzero(~near[:, : len(kept)].any(1)).tolist():
         if not near[index, taken[len(kept) :]].any():
             taken.append(len(kept) + index)
     return points[torch.as_tensor(taken, device=points.device)]

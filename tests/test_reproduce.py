@@ -58,6 +58,19 @@ def test_a_reading_reruns_only_what_it_changes(cli, shrink, tmp_path):
     assert "is for loth2007" in cli("reproduce", "rasmussen2003", "--reading", "all")[1]
 
 
+def test_a_folder_with_other_replicas_is_refused_and_kept(cli, shrink, monkeypatch, tmp_path):
+    shrink("loth2007")
+    command = ("reproduce", "loth2007", "--quick", "--reading", "whole_step", "--out", "p")
+    assert cli(*command)[0] == 0
+    stored = {path: path.read_bytes() for path in tmp_path.glob("p/**/*.ckpt")}
+    assert stored
+    monkeypatch.setattr("torchkrl.reproduce.loth2007.quick", lambda name: ["replicas=3"])
+    status, output = cli(*command)
+    assert status != 0
+    assert "holds 2 replicas and not 3" in output
+    assert stored == {path: path.read_bytes() for path in stored}
+
+
 @pytest.mark.parametrize("reading", READINGS)
 def test_a_reading_changes_the_settings(reading):
     overrides = next(given for place, given in experiments(reading).items() if reading in place)

@@ -30,10 +30,13 @@ def _train(overrides: list[str], folder: Path) -> None:
     run = build_run(compose([*overrides, "report.progress=false", "report.figures=false"]))
     if not (folder / LAST).exists():
         start(run, folder)
-    elif checkpoint.read(folder)["settings"]["replicas"] == run.settings.replicas:
+    elif (stored := checkpoint.read(folder)["settings"]["replicas"]) == run.settings.replicas:
         resume(folder)
     else:
-        raise InputError(f"{folder.parent} holds runs of the other mode. Give --out a new folder.")
+        raise InputError(
+            f"{folder} holds {stored} replicas and not {run.settings.replicas}, so it is of the "
+            "other mode or of an earlier version. Give --out a new folder."
+        )
 
 
 def _train_all(runs: dict[Path, list[str]], title: str) -> None:

@@ -16,6 +16,9 @@ from torchkrl.spaces import tensor
 from torchkrl.training.run import Run
 
 LABELS = {"paper": "paper's step", "stabilised": "stabilised step", "ernst": "Ernst's equation"}
+# The variants whose claims are close calls need more than their configs have.
+REPLICAS = {"paper": 200, "stabilised": 20, "ernst": 100}
+NEGLIGIBLE_SHARE = 0.1  # Of the runs.
 
 
 def quick(name: str) -> list[str]:
@@ -24,7 +27,10 @@ def quick(name: str) -> list[str]:
 
 def experiments() -> dict[str, list[str]]:
     """Each run's folder and overrides."""
-    return {name: [f"experiment=rasmussen2003/{name}"] for name in LABELS}
+    return {
+        name: [f"experiment=rasmussen2003/{name}", f"replicas={replicas}"]
+        for name, replicas in REPLICAS.items()
+    }
 
 
 def figures(folder: Path) -> Iterator[tuple[str, Figure]]:
@@ -60,4 +66,5 @@ def _claims(run: Any, of_model: bool) -> Iterator[Claim]:
     arrival = (near.cumsum(0) == 0).sum(0).numpy() + 1.0
     yield at_most("The car arrives in about 5 steps (taken as 6).", "steps", arrival, 6.5)
     parked = np.array(run.summary["parked"])
-    yield Claim("It then stays (taken as in most runs).", "parked", [parked], parked - 0.5)
+    stays = "It then stays (taken as in most runs)."
+    yield Claim(stays, "parked", [parked], parked - 0.5, NEGLIGIBLE_SHARE)

@@ -61,6 +61,35 @@ def test_jobs_run_at_once_and_each_on_one_thread(two_threads):
     assert torch.get_num_threads() == 2
 
 
+def test_a_policy_acts_on_one_thread_unless_it_has_a_batch(two_threads):
+    policy, threads = train(ONLINE, Slider()).policy(), []
+    start = policy.controller.initial_state
+
+    def watched(observations):
+        threads.append(torch.get_num_threads())
+        return start(observations)
+
+    policy.controller.initial_state = watched
+    seen = Slider().reset(seed=0)[0]
+    for act, given, expected in (
+        (policy.step, seen, 1),
+        (policy.predict, seen, 1),
+        (policy.predict, [seen, seen], 2),
+    ):
+        threads.clear()
+        act(given)
+        assert set(threads) == {expected}
+    assert torch.get_num_threads() == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads the report of GNU's OpenMP.")
+def test_the_commands_threads_sleep_while_they_wait(python, monkeypatch):
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    monkeypatch.setenv("OMP_DISPLAY_ENV", "verbose")
+    said = python("-m", "torchkrl", "evaluate", "missing", check=False).stderr
+    assert "GOMP_SPINCOUNT = '0'" in said
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("learner", [ONLINE, GPMPC(update_steps=10)], ids=lambda each: each.name)
 def test_replicas_side_by_side_learn_what_they_would_in_turn(learner, request):

@@ -1,7 +1,8 @@
-"""Replicas side by side on the processor's cores."""
+"""How work is shared among the processor's cores."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -17,6 +18,14 @@ def _openmp() -> Any:
     return ThreadpoolController().select(user_api="openmp")
 
 
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Within it, torch uses the calling thread alone."""
+    torch.get_num_threads()  # A thread's first call would undo the limit.
+    with _openmp().limit(limits=1):
+        yield
+
+
 def side_by_side(job: Callable[..., T], arguments: Iterable[tuple[Any, ...]]) -> list[T]:
     """`job` on each tuple of arguments, shared among torch's threads, without gradients.
 
@@ -24,8 +33,7 @@ def side_by_side(job: Callable[..., T], arguments: Iterable[tuple[Any, ...]]) ->
     """
 
     def alone(own: tuple[Any, ...]) -> T:
-        torch.get_num_threads()  # A thread's first call would undo the limit.
-        with torch.no_grad(), _openmp().limit(limits=1):
+        with torch.no_grad(), one_thread():
             return job(*own)
 
     jobs = list(arguments)

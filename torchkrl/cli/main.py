@@ -65,6 +65,9 @@ def main() -> None:
     # would take a third of their import, and most of the exit.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    # Idle threads that spin slow a run many times over when another program holds a core.
+    # OpenMP reads this when torch is imported.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     # As under `python -m`, the user's own modules in this folder can be named in configs.
     sys.path.append(os.getcwd())
     handler = logging.StreamHandler()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from enum import IntEnum
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from torchkrl.envs import Task
 from torchkrl.errors import InputError
+from torchkrl.parallel import one_thread
 from torchkrl.policies.controller import Controller
 
 # Observations handled at once, which bounds the memory of a large batch.
@@ -46,6 +48,7 @@ class Policy:
 
     @torch.inference_mode(False)
     @torch.no_grad()
+    @one_thread()  # Threads that wait for a core in use would make a step late.
     def step(
         self,
         observation: ArrayLike,
@@ -115,15 +118,16 @@ class Policy:
         A policy that remembers nothing returns `state` as it came.
         """
         (points, batch), space = self._points(observation), self.task.actions
-        own = self.controller.initial_state(points)
-        if not own.numel():
-            actions = self._apply(self.controller, observation, space.array_shape)
-            return actions.astype(space.dtype), state
-        if state is not None:
-            starting = np.broadcast_to(np.array(episode_start, bool).ravel(), points.shape[1])
-            kept = own.new_tensor(state[0]).view(own.shape)
-            own = own.where(own.new_tensor(starting.copy()).bool()[:, None], kept)
-        chosen, own = self.controller.advance(points, own)
+        with one_thread() if points.shape[1] == 1 else nullcontext():  # As in `step`.
+            own = self.controller.initial_state(points)
+            if not own.numel():
+                actions = self._apply(self.controller, observation, space.array_shape)
+                return actions.astype(space.dtype), state
+            if state is not None:
+                starting = np.broadcast_to(np.array(episode_start, bool).ravel(), points.shape[1])
+                kept = own.new_tensor(state[0]).view(own.shape)
+                own = own.where(own.new_tensor(starting.copy()).bool()[:, None], kept)
+            chosen, own = self.controller.advance(points, own)
         actions = chosen.cpu().numpy().reshape((*batch, *space.array_shape))
         return actions.astype(space.dtype), (own[0].cpu().numpy(),)
 

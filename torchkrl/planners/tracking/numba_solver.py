@@ -15,6 +15,8 @@ from torchkrl.numba_cache import cached
 
 Array = np.ndarray
 compiled = partial(njit, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+# Across calls, freshly compiled code would round differently from the same code read from disk.
+inlined = partial(compiled, forceinline=True)
 
 # The penalties on passing a limit of a reading and of an action, beside a unit one on errors.
 SOFT, HARD = 1e3, 1e8
@@ -68,7 +70,7 @@ class Goal(NamedTuple):
 STRAIGHT, COSINE, SINE = 0, 1, 2
 
 
-@compiled
+@inlined
 def _change(law: Law, x: Array, taps: Array, z: Array, change: Array, slopes: Array) -> None:
     """The law's change, and its derivatives by x and then by the taps."""
     own, size = len(law.sources), len(z)
@@ -107,7 +109,7 @@ def _change(law: Law, x: Array, taps: Array, z: Array, change: Array, slopes: Ar
             slopes[reading, law.sources[i] if i < own else len(x) + i - own] += slope
 
 
-@compiled
+@inlined
 def _predict(law: Law, goal: Goal, state: Array, load: Array, plan: Array, path: Array) -> None:
     """Into `path`, for each step and reading: its derivatives by the plan, and then itself."""
     readings, actions, unknowns = len(load), len(goal.low), len(plan)
@@ -147,12 +149,12 @@ def _predict(law: Law, goal: Goal, state: Array, load: Array, plan: Array, path:
                 x[lagged, k] += (1 - law.poles[i]) * (x[size + i, k] - x[lagged, k])
 
 
-@compiled
+@inlined
 def _excess(value: float, low: float, high: float) -> float:
     return value - min(max(value, low), high)
 
 
-@compiled
+@inlined
 def _minimise(rows: Array, terms: Array) -> Array:
     """The d that minimises the sum of weight * (how far rows d + offset is outside [low, high])^2.
 
@@ -196,13 +198,13 @@ def _minimise(rows: Array, terms: Array) -> Array:
     return d
 
 
-@compiled
+@inlined
 def _set(terms: Array, row: int, value: float, low: float, high: float, weight: float) -> int:
     terms[row, 0], terms[row, 1], terms[row, 2], terms[row, 3] = value, low, high, weight
     return row + 1
 
 
-@compiled
+@inlined
 def _terms(
     goal: Goal, now: Array, wanted: Array, moves: Array, plan: Array, path: Array
 ) -> tuple[Array, Array]:
@@ -246,7 +248,7 @@ def _terms(
     return rows[:r], terms[:r]
 
 
-@compiled
+@inlined
 def _cost(terms: Array, weights: Array) -> float:
     total = 0.0
     for r in range(len(terms)):
@@ -254,7 +256,7 @@ def _cost(terms: Array, weights: Array) -> float:
     return total if math.isfinite(total) else math.inf
 
 
-@compiled
+@inlined
 def _rest(
     law: Law, goal: Goal, state: Array, load: Array, wanted: Array, weights: Array, rest: Array
 ) -> float:
@@ -296,7 +298,7 @@ def _rest(
     return drift
 
 
-@compiled
+@inlined
 def _wrap(law: Law, readings: Array) -> None:
     for i in range(len(law.sources)):
         if law.functions[i] == COSINE:

@@ -15,8 +15,10 @@ from torchkrl.numba_cache import cached
 
 Array = np.ndarray
 compiled = partial(njit, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+# Across calls, freshly compiled code would round differently from the same code read from disk.
+inlined = partial(compiled, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 # These allocate nothing, and counting references to their many arrays would double their time.
-leaf = partial(compiled, _nrt=False)
+leaf = partial(inlined, _nrt=False)
 
 STRAIGHT, COSINE, SINE = 0, 1, 2
 
@@ -270,7 +272,7 @@ def _follow(
     return total if abs(total) < p.search[4] else p.search[4]
 
 
-@compiled
+@inlined
 def _quadratic_cost(p: Arrays, w: Work, slope: Array, curvature: Array, renew: bool) -> None:
     """By the state and the action at `w.point`. A renewed curvature has no negative direction."""
     _cost(p, w, 1 + renew)
@@ -362,7 +364,7 @@ def _bounded_step(
                 law[i, dim] = system[i, count + dim] / system[i, i] * free[i]
 
 
-@compiled
+@inlined
 def _backward(p: Arrays, path: Array, damping: float, gains: Array, steps: Array, w: Work) -> float:
     """The Riccati recursion. Each matrix has the matching gradient as its last column."""
     dims, size, promised, taken = len(p.angles), len(w.point), 0.0, 0

@@ -1,6 +1,6 @@
 """Time and memory of each learner, at ten times a budget and at ten times the replicas.
 
-With --cores, how much sooner the GP learners' replicas finish on all cores than on one.
+With --cores, how much sooner the GP learners finish five replicas for each core than on one core.
 """
 
 import argparse
@@ -43,7 +43,7 @@ def train(learner: type, kind: type, unit: str, budget: int, replicas: int) -> f
 def cores(learner: type, env: type, unit: str, budget: int) -> None:
     def on(threads: int) -> None:
         torch.set_num_threads(threads)
-        krl.train(learner(), env(), replicas=most, **{unit: budget}, **QUIET)
+        krl.train(learner(), env(), replicas=5 * most, **{unit: budget}, **QUIET)
 
     most = torch.get_num_threads()
     seconds = interleaved({"one": partial(on, 1), "all": partial(on, most)}, 1)

@@ -1,9 +1,9 @@
 """Habits of torch, Lightning and make that training has to allow for."""
 
+import os
 import shutil
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import pytest
@@ -12,9 +12,9 @@ from cases import SMALL_GP
 from rigs import Slider
 
 import torchkrl
-from torchkrl import GPMPC, GPOnline, InputError, KernelQ
+from torchkrl import GPMPC, GPOnline, GPPolicyIteration, InputError, KernelQ
 from torchkrl.gp.regression import solve_each
-from torchkrl.parallel import side_by_side
+from torchkrl.parallel import WORKERS, Workers
 
 ONLINE = GPOnline(**SMALL_GP, update_steps=10, gamma=0.9)
 
@@ -50,14 +50,14 @@ def test_a_large_batch_of_solves_works_after_the_threads_were_set(two_threads):
     torch.testing.assert_close(matrices @ solve_each(matrices, rights), rights)
 
 
-def test_jobs_run_at_once_and_each_on_one_thread(two_threads):
-    both = threading.Barrier(2, timeout=60)
-
+def test_jobs_move_to_workers_once_that_pays_and_keep_to_one_thread(two_threads):
     def job(name):
-        both.wait()
-        return name, torch.get_num_threads(), torch.is_grad_enabled()
+        return name, os.getpid() == here, torch.get_num_threads(), torch.is_grad_enabled()
 
-    assert side_by_side(job, ["a", "b"]) == [("a", 1, False), ("b", 1, False)]
+    here, names = os.getpid(), ["a", "b", "c"]
+    for start_seconds, at_home in ((60, [True] * 3), (1e-12, [True, False, False])):
+        expected = [(*each, 1, False) for each in zip(names, at_home, strict=True)]
+        assert Workers(start_seconds).starmap(job, names) == expected
     assert torch.get_num_threads() == 2
 
 
@@ -92,11 +92,36 @@ def test_the_commands_threads_sleep_while_they_wait(python, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("learner", [ONLINE, GPMPC(update_steps=10)], ids=lambda each: each.name)
-def test_replicas_side_by_side_learn_what_they_would_in_turn(learner, request):
-    in_turn = train(learner, Slider, replicas=2, transitions=30).learner
+def test_replicas_in_workers_learn_what_they_would_in_turn(learner, request, monkeypatch):
+    in_turn = train(learner, Slider, replicas=2, transitions=30)
     request.getfixturevalue("two_threads")
-    at_once = train(learner, Slider, replicas=2, transitions=30).learner
-    torch.testing.assert_close(at_once.data.actions, in_turn.data.actions, rtol=0, atol=1e-6)
+    monkeypatch.setattr(WORKERS, "start_seconds", 0)
+    at_once = train(learner, Slider, replicas=2, transitions=30)
+    assert torch.equal(at_once.learner.data.actions, in_turn.learner.data.actions)
+    apart = {"threads": None, "train_seconds": None}
+    assert at_once.summary | apart == in_turn.summary | apart
+
+
+@pytest.mark.slow
+def test_workers_do_not_need_the_simulator(two_threads, monkeypatch):
+    class Locked(torchkrl.ParkOnHill):
+        def __reduce__(self):
+            raise AssertionError("The simulator was sent to a worker.")
+
+    monkeypatch.setattr(WORKERS, "start_seconds", 0)
+    assert all(train(GPPolicyIteration(), Locked(), replicas=2).learner.agents)
+
+
+@pytest.mark.slow
+def test_the_run_that_compiles_the_planner_is_like_the_next(python, tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "cache"))
+    code = (
+        "import torchkrl as k; run = k.train(k.GPMPC(), k.Gym(), transitions=60, eval_episodes=0); "
+        "print(run.learner.data.actions.tolist())"
+    )
+    first, second = (python("-c", code) for _ in range(2))
+    assert "Compiling" in first.stderr and "Compiling" not in second.stderr
+    assert first.stdout == second.stdout
 
 
 class Lagrangian(Slider):

@@ -1,8 +1,9 @@
 """How work is shared among the processor's cores."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
@@ -10,6 +11,9 @@ import torch
 from threadpoolctl import ThreadpoolController
 
 T = TypeVar("T")
+
+# Each holds its own copy of torch, and its job's matrices.
+MOST_WORKERS = 8
 
 
 @cache
@@ -26,18 +30,36 @@ def one_thread() -> Iterator[None]:
         yield
 
 
-def side_by_side(job: Callable[..., T], arguments: Iterable[tuple[Any, ...]]) -> list[T]:
-    """`job` on each tuple of arguments, shared among torch's threads, without gradients.
+def alone(job: Callable[..., T], *arguments: Any) -> T:
+    """`job` without gradients, and on one thread, so that it rounds alike wherever it runs."""
+    with torch.no_grad(), one_thread():
+        return job(*arguments)
 
-    Each job keeps to one thread, so that its rounding does not depend on how many others there are.
+
+@dataclass
+class Workers:
+    """Processes for jobs, one for each of torch's threads. Threads would queue for Python's lock.
+
+    Jobs run in turn until workers would have saved `start_seconds`, about what they take to start.
     """
 
-    def alone(own: tuple[Any, ...]) -> T:
-        with torch.no_grad(), one_thread():
-            return job(*own)
+    start_seconds: float = 4.0
+    saved: float = 0.0
 
-    jobs = list(arguments)
-    if (workers := min(torch.get_num_threads(), len(jobs))) <= 1:
-        return list(map(alone, jobs))
-    with ThreadPoolExecutor(workers) as pool:
-        return list(pool.map(alone, jobs))
+    def starmap(self, job: Callable[..., T], arguments: Iterable[tuple[Any, ...]]) -> list[T]:
+        waiting, done = list(arguments), list[T]()
+        workers = min(torch.get_num_threads(), len(waiting), MOST_WORKERS)
+        while waiting and (min(workers, len(waiting)) == 1 or self.saved < self.start_seconds):
+            started = time.perf_counter()
+            done.append(alone(job, *waiting.pop(0)))
+            self.saved += (time.perf_counter() - started) * (1 - 1 / workers)
+        if waiting:
+            from joblib import Parallel, cpu_count, delayed
+
+            # Unlike multiprocessing, loky does not run the user's script again in each worker.
+            pool = Parallel(min(workers, cpu_count()), backend="loky", max_nbytes=None)
+            done += pool(delayed(alone)(job, *each) for each in waiting)
+        return done
+
+
+WORKERS = Workers()

@@ -1,10 +1,11 @@
 """What the GP learners of a reward share: fit a model and an objective, plan, and report."""
 
+import copy
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from itertools import starmap
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from jaxtyping import Int
@@ -25,7 +26,7 @@ from torchkrl.models.validation import ModelErrors
 from torchkrl.objectives.learned_reward import LearnedReward, fit_reward
 from torchkrl.objectives.objective import Objective
 from torchkrl.objectives.termination import HalfSpaces, fit_terminal_sets
-from torchkrl.parallel import side_by_side
+from torchkrl.parallel import WORKERS
 from torchkrl.planners.value.region import planning_box
 from torchkrl.policies.agent import Agent
 from torchkrl.policies.model_based import ModelBased
@@ -46,6 +47,8 @@ class GPLearner(ModelLearner):
     """A learner that plans in GP dynamics. docs/configuration.md describes the settings."""
 
     validates_fits = False  # On stretches that are left out, as for any log.
+    # The lists, by replica, that `learn` reads and writes.
+    learned_lists: ClassVar[tuple[str, ...]] = ("agents",)
 
     gamma: float | None = None
     reward: str = "auto"
@@ -61,6 +64,7 @@ class GPLearner(ModelLearner):
         model = self.task.model
         own = model.discount if model is not None and model.discount < 1 else LONG_HORIZON
         self.discount = float(own if self.gamma is None else self.gamma)
+        self.fenced = model is not None and model.fenced
         self.agents: list[Agent | None] = [None] * self.replicas
         self.errors: ModelErrors | None = None  # Of replica 0, once the run has finished.
 
@@ -80,10 +84,27 @@ class GPLearner(ModelLearner):
         """The replicas' jobs side by side. A log's fit is large enough to use the cores itself."""
         if self.task.logged or self.device.type != "cpu":
             return list(starmap(job, arguments))
-        return side_by_side(job, arguments)
+        return WORKERS.starmap(job, arguments)
+
+    def only(self, replica: int) -> Self:
+        """A copy with this replica alone. It has no simulator, which may not suit a worker."""
+        own = copy.copy(self)
+        own.task, own.streams = replace(self.task, model=None), self.streams[replica]
+        own.replicas, own.data = 1, self.data.map(lambda column: column[replica, None].clone())
+        for name in (*self.learned_lists, "free_runs"):
+            setattr(own, name, [getattr(self, name)[replica]])
+        return own
+
+    def _learned_alone(self, observer: Observer, data: Transitions) -> dict[str, Any]:
+        self.learn(0, observer, data)
+        return {name: getattr(self, name)[0] for name in self.learned_lists}
 
     def update(self, transitions: Transitions) -> None:
-        self.for_each(self.learn, self.remember(transitions))
+        jobs = {i: (self.only(i), *given) for i, *given in self.remember(transitions)}
+        learned = self.for_each(GPLearner._learned_alone, jobs.values())
+        for replica, entries in zip(jobs, learned, strict=True):
+            for name, entry in entries.items():
+                getattr(self, name)[replica] = entry
 
     @abstractmethod
     def learn(self, replica: int, observer: Observer, data: Transitions) -> None:
@@ -96,7 +117,7 @@ class GPLearner(ModelLearner):
         previous: GPDynamics | None = None,
         restart: bool = False,
     ) -> GPDynamics:
-        if self.task.model is not None and self.task.model.fenced:  # Its law holds past its box.
+        if self.fenced:  # Its law holds past its box.
             data = data._replace(terminated=torch.zeros_like(data.terminated))
         encoding = Encoding(observer.space, self.task.actions)
         options = {"restart": restart, "validated": self.validates_fits}
@@ -110,7 +131,7 @@ class GPLearner(ModelLearner):
         return fit_reward(encoding, *data[:3], self.model_points, previous, restart=restart)
 
     def fit_terminal_sets(self, space: Space, data: Transitions) -> list[Any]:
-        if self.task.model is not None and self.task.model.fenced:
+        if self.fenced:
             return HalfSpaces.around(space, data.states)
         return fit_terminal_sets(data.next_states, data.terminated, data.rewards, space)
 
@@ -177,14 +198,15 @@ class GPLearner(ModelLearner):
         chart = Chart(box, points, observer.observe, points, move, data=observer.states(seen))
         return chart._replace(goal=goal, most_pixels=MAP_PIXELS)
 
+    def _report_alone(self, agent: Agent, held: HeldOut | None) -> Report:
+        return report(agent, self.task, self.data.replica(0), held, self.fit_dynamics)
+
     def findings(self, held_out: Callable[[], HeldOut | None]) -> dict[str, Any]:
         held = held_out()
-
-        def examined(replica: int, agent: Agent) -> tuple[int, Report]:
-            data = self.data.replica(replica)
-            return replica, report(agent, self.task, data, held, self.fit_dynamics)
-
-        reports = dict(self.for_each(examined, [x for x in enumerate(self.agents) if x[1]]))
+        jobs = {i: (self.only(i), agent, held) for i, agent in enumerate(self.agents) if agent}
+        reports = dict(
+            zip(jobs, self.for_each(GPLearner._report_alone, jobs.values()), strict=True)
+        )
         self.errors = reports[0].errors if 0 in reports else None
         for replica, found in reports.items():
             self.free_runs[replica] = found.free_runs

@@ -23,6 +23,7 @@ from torchkrl.models.observer import Observer
 from torchkrl.objectives.learned_reward import LearnedReward, fit_fine_reward
 from torchkrl.objectives.settings import ObjectiveSettings, Track
 from torchkrl.objectives.termination import fit_quadric_sets
+from torchkrl.parallel import alone
 from torchkrl.planners.base import MDP
 from torchkrl.planners.trajectory.design import design, timing
 from torchkrl.planners.trajectory.planner import TrajectoryPlanner
@@ -57,6 +58,7 @@ class GPMPC(GPLearner):
     """GP model and a trajectory planned at each step, for four to twelve coordinates."""
 
     name = "gp_mpc"
+    learned_lists = ("agents", "explorers", "plans")
     default_budget: ClassVar[dict[str, int]] = {"transitions": 1000}
     default_settings: ClassVar[dict[str, Any]] = {"eval_episodes": 5, "eval_every": 0}
     most_continuous_actions = 8
@@ -119,11 +121,10 @@ class GPMPC(GPLearner):
         self, observations: Float[Tensor, "replica dim"], clock: int
     ) -> Float[Tensor, "replica action"]:
         actions, self.steps = self.random_actions(clock), self.steps + 1
-
-        def explore(replica: int, agent: Agent) -> None:
-            actions[replica] = self._explore(replica, agent, observations[replica, None], clock)
-
-        self.for_each(explore, [each for each in enumerate(self.explorers) if each[1]])
+        for replica, agent in enumerate(self.explorers):
+            if agent:
+                seen = observations[replica, None]
+                actions[replica] = alone(self._explore, replica, agent, seen, clock)
         self.applied(actions)
         return actions
 

@@ -23,6 +23,7 @@ class GPOnline(GPValueLearner):
 
     name = "gp_online"
     default_budget: ClassVar[dict[str, int]] = {"transitions": 200}
+    learned_lists = ("agents", "explorers")
 
     update_steps: int = 25
     action_noise: float = 0.3

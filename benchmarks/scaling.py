@@ -15,6 +15,7 @@ from benchmarks.control import QUIET
 from benchmarks.measure import in_new_process, interleaved
 from benchmarks.processes import Valve
 from torchkrl.learners import Identification
+from torchkrl.parallel import WORKERS
 
 # Each learner's environment, and a budget.
 CASES = [
@@ -45,7 +46,7 @@ def cores(learner: type, env: type, unit: str, budget: int) -> None:
         torch.set_num_threads(threads)
         krl.train(learner(), env(), replicas=5 * most, **{unit: budget}, **QUIET)
 
-    most = torch.get_num_threads()
+    most, WORKERS.start_seconds = torch.get_num_threads(), 0  # They start in the round of warm-up.
     seconds = interleaved({"one": partial(on, 1), "all": partial(on, most)}, 1)
     print(f"{learner.name}: {seconds['one'] / seconds['all']:.2f} times on {most} cores")
 

@@ -13,8 +13,10 @@ from test_log_learning import slider_log
 
 import torchkrl
 from torchkrl.cli.configs import options
+from torchkrl.envs.rewards import GaussianReward
 from torchkrl.records import CLASSES
 from torchkrl.training import checkpoint
+from torchkrl.training.recorded import digest
 
 FILES = sorted(STORED.glob("*/*.ckpt"))
 
@@ -54,3 +56,15 @@ def test_a_stored_run_acts_as_it_did_exports_and_trains_on(path, hurry, tmp_path
     run = torchkrl.resume(tmp_path / path.name, transitions=budget)
     assert run.summary["transitions"] == [budget]
     assert run.updates > stored["updates"]
+
+
+def test_a_log_is_the_same_on_a_processor_that_rounds_its_goal_otherwise(tmp_path, monkeypatch):
+    settings = slider_log(tmp_path / "log.csv") | {"goal": 0, "tolerance": 0.5}
+    here, exact = torchkrl.Log(**settings), GaussianReward.expected
+    rewards = here.recorded[0].rewards
+    monkeypatch.setattr(GaussianReward, "expected", lambda *given: exact(*given) * (1 + 1e-15))
+    there = torchkrl.Log(**settings)
+    assert not torch.equal(there.recorded[0].rewards, rewards)
+    assert digest(there) == digest(here)
+    slider_log(tmp_path / "log.csv", start=(-1, 2))
+    assert digest(torchkrl.Log(**settings)) != digest(here)

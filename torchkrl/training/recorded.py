@@ -48,7 +48,11 @@ def in_stretches(data: Transitions, most: int) -> Transitions:
     return data if total <= most else data.rows(long_stretches(total, most, STRETCHES, device))
 
 
-def digest(data: Transitions) -> str:
+def digest(log: Log) -> str:
+    """A goal's rewards are left out: they follow from the rest, and round by the processor."""
+    data = log.recorded[0]
+    if log.goal is not None:
+        data = data._replace(rewards=data.rewards[:0])
     return hashlib.sha256(b"".join(column.numpy().tobytes() for column in data)).hexdigest()
 
 
@@ -108,7 +112,7 @@ class Recorded(Source):
         data = self.env.recorded[0]
         if self.digest is None:
             return bool(self.exhausted) and len(data.states) != int(self.transitions[0])
-        return digest(data) != self.digest
+        return digest(self.env) != self.digest
 
     def finished(self) -> bool:
         return bool(self.exhausted) or super().finished()
@@ -118,7 +122,7 @@ class Recorded(Source):
 
     def gather(self, learner: Learner) -> Transitions:
         data, used = self._budgeted(), int(self.transitions[0])
-        self.digest = digest(self.env.recorded[0])
+        self.digest = digest(self.env)
         self.transitions.fill_(len(data.states))
         self.episodes.fill_(int((~data.continues).sum()))
         self.exhausted.fill_(len(data.states) == len(self.env.recorded[0].states))

@@ -87,7 +87,7 @@ class GPLearner(ModelLearner):
         return WORKERS.starmap(job, arguments)
 
     def only(self, replica: int) -> Self:
-        """A copy with this replica alone. It has no simulator, which may not suit a worker."""
+        """A copy with this replica alone. It leaves out the simulator, which may not pickle."""
         own = copy.copy(self)
         own.task, own.streams = replace(self.task, model=None), self.streams[replica]
         own.replicas, own.data = 1, self.data.map(lambda column: column[replica, None].clone())

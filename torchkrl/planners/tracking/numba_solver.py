@@ -15,7 +15,7 @@ from torchkrl.numba_cache import cached
 
 Array = np.ndarray
 compiled = partial(njit, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
-# Across calls, freshly compiled code would round differently from the same code read from disk.
+# Unless it is inlined, freshly compiled code can round differently from its copy on disk.
 inlined = partial(compiled, forceinline=True)
 
 # The penalties on passing a limit of a reading and of an action, beside a unit one on errors.

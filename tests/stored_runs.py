@@ -21,6 +21,15 @@ from torchkrl.learners import Identification
 from torchkrl.training.checkpoint import FORMAT_VERSION
 
 STORED = Path(__file__).parent / "stored"
+LAST_RELEASED_FORMAT = 2
+
+
+def new_format_folder():
+    if FORMAT_VERSION <= LAST_RELEASED_FORMAT:
+        raise SystemExit(
+            f"Format {FORMAT_VERSION} is released, so its stored runs stay as they are."
+        )
+    return STORED / f"format{FORMAT_VERSION}"
 
 
 def answers(policy):
@@ -83,7 +92,7 @@ def stored_cases(scratch):
 
 
 if __name__ == "__main__":
-    folder, expected = STORED / f"format{FORMAT_VERSION}", {}
+    folder, expected = new_format_folder(), {}
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         for name, case in stored_cases(scratch).items():

@@ -6,7 +6,9 @@ import shutil
 
 import numpy as np
 import pytest
+import stored_trackers
 import torch
+from chips import Host
 from exported import run_c
 from stored_runs import STORED, stored_answers, valve_log
 from test_log_learning import slider_log
@@ -19,6 +21,7 @@ from torchkrl.training import checkpoint
 from torchkrl.training.recorded import digest
 
 FILES = sorted(STORED.glob("*/*.ckpt"))
+TRACKERS = sorted(STORED.glob("*/trackers/*"))
 
 
 def kinds(value):
@@ -56,6 +59,30 @@ def test_a_stored_run_acts_as_it_did_exports_and_trains_on(path, hurry, tmp_path
     run = torchkrl.resume(tmp_path / path.name, transitions=budget)
     assert run.summary["transitions"] == [budget]
     assert run.updates > stored["updates"]
+
+
+@pytest.mark.filterwarnings("ignore:The simulation leaves the data")
+@pytest.mark.parametrize("path", TRACKERS, ids=lambda path: f"{path.parents[1].name}-{path.name}")
+def test_a_stored_tracker_keeps_its_model_does_as_well_and_goes_on(
+    path, hurry, tmp_path, monkeypatch
+):
+    expected, plant = (
+        json.loads((path / "answers.json").read_text()),
+        stored_trackers.PLANTS[path.name],
+    )
+    found = stored_trackers.answers(path)
+    np.testing.assert_allclose(found["free_run"], expected["free_run"], 1e-6, 1e-6)
+    assert found["error"] < 1.05 * expected["error"]
+    monkeypatch.chdir(shutil.copytree(path, tmp_path / "run"))
+    torchkrl.export_policy(".", "mcu", tmp_path / "controller")
+    assert Host(tmp_path).selftest() == 0
+    hurry()
+    if path.name == "rig":
+        before = json.loads((path / "summary.json").read_text())["transitions"][0]
+        summary = stored_trackers.rig_trial(torchkrl.Rig.open("."), plant, 2)
+        assert summary["transitions"][0] > before
+    else:
+        assert torchkrl.resume(".").summary["transitions"] == [stored_trackers.ROWS - 1]
 
 
 def test_a_log_is_the_same_on_a_processor_that_rounds_its_goal_otherwise(tmp_path, monkeypatch):

@@ -155,6 +155,13 @@ class Actions(Space):
         choices = tensor(self.choices, device)
         return choices[choices.norm(dim=1).argmin()]
 
+    def nearest(self, points: Float[Tensor, "*batch action"]) -> Float[Tensor, "*batch action"]:
+        """The allowed action that is nearest to each point."""
+        if self.choices is None:
+            return points.clamp(*self.bounds(points.device))
+        choices = tensor(self.choices, points.device)
+        return choices[(points[..., None, :] - choices).norm(dim=-1).argmin(-1)]
+
     def options(self, levels: int, device: Device) -> Float[Tensor, "option action"]:
         """The choices, or else a grid with `levels` on each axis and the mildest action first."""
         if self.choices is not None:

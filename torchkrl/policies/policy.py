@@ -15,6 +15,7 @@ from torchkrl.envs import Task
 from torchkrl.errors import InputError
 from torchkrl.parallel import one_thread
 from torchkrl.policies.controller import Controller
+from torchkrl.spaces import wrap_axes
 
 # Observations handled at once, which bounds the memory of a large batch.
 CHUNK = 512
@@ -28,6 +29,8 @@ class PolicyStatus(IntEnum):
     NO_READING = 2  # That cannot go on, so the action is the safe one.
     OUTSIDE_DATA = 3  # The readings are far from the data.
     UNREACHABLE = 4  # The setpoint is out of reach, so it heads for the nearest point that is not.
+    # 5 is the firmware's BAD_SETPOINT, which is an InputError here.
+    PAST_LIMIT = 6  # A reading is beyond one of `objective.limits`.
 
 
 class Policy:
@@ -63,46 +66,68 @@ class Policy:
         in the last step, if not what was asked. At the first step it is the action in force.
         """
         seen, actions = self._reading(observation, disturbances), self.task.actions
-        controller, state = self.controller, self._state
+        in_force = None if applied is None else self._numbers("applied", applied, actions.names)
         if setpoint is not None:
             if (goal := self.task.tracking) is None:
                 raise InputError("This policy follows no setpoint. Train one with objective=track.")
             names = [self.task.observations.names[dim] for dim in goal.outputs]
             self._setpoint = self._numbers("setpoint", setpoint, names)
-        if applied is not None:
-            self._action = self._numbers("applied", applied, actions.names)
-            state = state if state is None else controller.applied(state, self._action)
-            self._in_force = True
-        sound = bool(seen.isfinite().all())
-        self._bridged = 0 if sound else self._bridged + 1
-        if state is not None and 0 < self._bridged <= self.task.bridge_steps:
-            assert self._seen is not None
-            expected = controller.expected_next(self._seen, self._action, state)
-            seen = seen if expected is None else seen.where(seen.isfinite(), expected)
-            sound = bool(seen.isfinite().all())
-        if not sound:
-            self.status, self._state = PolicyStatus.NO_READING, None
-            if self.task.safe_action is not None:
-                self._action = seen.new_tensor([[self.task.safe_action]])
+        if in_force is not None:
+            self._action, self._in_force = in_force.clamp(*actions.bounds(self.device)), True
+            if self._state is not None:
+                self._state = self.controller.applied(self._state, self._action)
+        whole = self._bridge(seen)
+        if whole is not None and self._act(whole):
+            self.status = self._status(seen, whole)
         else:
-            if state is None:
-                state = controller.initial_state(seen)
-                state = controller.applied(state, self._action) if self._in_force else state
-            if self._setpoint is None and (goal := self.task.tracking) and goal.setpoint is None:
-                self._setpoint = seen[..., goal.outputs]  # Here, so that it outlives lost readings.
-            if self._setpoint is not None:
-                state = controller.aimed(state, self._setpoint)
-            self._seen, (self._action, self._state) = seen, controller.advance(seen, state)
-            if self._bridged:
-                self.status = PolicyStatus.BRIDGED
-            elif controller.is_outside(seen).any():
-                self.status = PolicyStatus.OUTSIDE_DATA
-            elif self.task.tracking and controller.is_unreachable(self._state).any():
-                self.status = PolicyStatus.UNREACHABLE
-            else:
-                self.status = PolicyStatus.SOUND
+            self.status, self._state, safe = PolicyStatus.NO_READING, None, self.task.safe_action
+            held = actions.nearest(self._action)
+            self._action = held if safe is None else seen.new_tensor([[safe]])
         self._in_force = True
         return self._action.cpu().numpy().reshape(actions.array_shape).astype(actions.dtype)
+
+    def _bridge(self, seen: Tensor) -> Tensor | None:
+        """The readings with the model's prediction for any that are lost, while that may go on."""
+        if seen.isfinite().all():
+            self._bridged = 0
+            return seen
+        self._bridged += 1
+        if self._state is None or self._seen is None or self._bridged > self.task.bridge_steps:
+            return None
+        expected = self.controller.expected_next(self._seen, self._action, self._state)
+        whole = seen if expected is None else seen.where(seen.isfinite(), expected)
+        return whole if whole.isfinite().all() else None
+
+    def _act(self, seen: Tensor) -> bool:
+        """Choose the next action. False if the readings are so large that it is no number."""
+        controller, state = self.controller, self._state
+        if state is None:
+            state = controller.initial_state(seen)
+            state = controller.applied(state, self._action) if self._in_force else state
+        if self._setpoint is None and (goal := self.task.tracking) and goal.setpoint is None:
+            self._setpoint = seen[..., goal.outputs]  # Here, so that it outlives lost readings.
+        if self._setpoint is not None:
+            state = controller.aimed(state, self._setpoint)
+        action, state = controller.advance(seen, state)
+        if not action.isfinite().all():
+            return False
+        self._seen, self._action, self._state = seen, action, state
+        return True
+
+    def _status(self, measured: Tensor, whole: Tensor) -> PolicyStatus:
+        assert self._state is not None
+        if self.task.limits is not None:
+            low, high = self.task.limits.bounds(self.device)
+            readings = wrap_axes(measured, self.task.observations.angles)
+            if (((readings < low) | (readings > high)) & measured.isfinite()).any():
+                return PolicyStatus.PAST_LIMIT
+        if self._bridged:
+            return PolicyStatus.BRIDGED
+        if self.controller.is_outside(whole).any():
+            return PolicyStatus.OUTSIDE_DATA
+        if self.task.tracking and self.controller.is_unreachable(self._state).any():
+            return PolicyStatus.UNREACHABLE
+        return PolicyStatus.SOUND
 
     @torch.inference_mode(False)  # What a controller caches must be fit for autograd later.
     @torch.no_grad()

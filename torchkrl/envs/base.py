@@ -1,5 +1,6 @@
 """What training needs from any environment."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from torch import Tensor
 from torchkrl.components import Component
 from torchkrl.envs.rewards import StateReward
 from torchkrl.envs.transitions import Transitions
-from torchkrl.spaces import Actions, Space
+from torchkrl.spaces import Actions, Device, Space, tensor
 from torchkrl.streams import Streams
 
 Act = Callable[[Float[Tensor, "replica point dim"]], Float[Tensor, "replica point action"]]
@@ -56,6 +57,14 @@ class Task:
     bridge_steps: int = 0
     safe_action: list[float] | None = None
     tracking: Tracking | None = None
+    # Whether the user gives and gets angles in degrees. The fields above are in radians even so.
+    degrees: bool = False
+
+    def scales(self, device: Device) -> Float[Tensor, "observed"]:
+        """The user's units for each inner unit: 180 / pi for an angle in degrees, and else 1."""
+        angles = self.observations.angles if self.degrees else ()
+        dims = range(self.observations.size)
+        return tensor([math.degrees(1) if dim in angles else 1.0 for dim in dims], device)
 
 
 class HeldOut(NamedTuple):

@@ -149,6 +149,7 @@ class Run:
         self.findings["warnings"] = said + self.not_evaluated
         if isinstance(self.env, Log) and self.env.time is not None:
             self.findings["sample_time"] = self.env.sample_time
+            self.findings["time_unit"] = self.env.time_unit
         if self._curve_episodes < (episodes := self.eval_episodes):
             self.findings |= {name: x.tolist() for name, x in self.evaluate(episodes).items()}
 

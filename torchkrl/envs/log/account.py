@@ -11,6 +11,7 @@ class Account:
 
     path: Path
     read: int = 0
+    dated: bool = False  # Whether its times are dates or clock times, which are read as seconds.
     rest: list[tuple[int, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 

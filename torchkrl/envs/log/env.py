@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from torchkrl.components import UNSTORED
@@ -29,6 +30,16 @@ AVERAGED_OUT = 1e-6
 GOAL_SHAPES = {"gaussian": GaussianReward, "quadratic": QuadraticReward}
 
 logger = logging.getLogger(__name__)
+
+
+class Contents(NamedTuple):
+    """What a log's files hold. `applied` is the actions of `path` before any resampling."""
+
+    learned: Transitions
+    held_out: Transitions | None
+    applied: Float[Tensor, "row action"]
+    step: float | None
+    dated: bool
 
 
 @dataclass(eq=False, kw_only=True)
@@ -100,15 +111,19 @@ class Log(Layout, Environment):
     @cached_property
     def recorded(self) -> tuple[Transitions, Transitions | None]:
         """The transitions of `path` and of `holdout`, with no replica axis."""
-        return self._reading[:2]
+        return self._contents.learned, self._contents.held_out
 
     @cached_property
     def sample_time(self) -> float | None:
-        return self._reading[3]
+        return self._contents.step
+
+    @property
+    def time_unit(self) -> str:
+        """Of `sample_time`. A column of plain numbers does not say what they count."""
+        return "s" if self._contents.dated else f"units of {self.time!r}"
 
     @cached_property
-    def _reading(self) -> tuple[Transitions, Transitions | None, Tensor, float | None]:
-        """`recorded`, the actions of `path` before any resampling, and the step."""
+    def _contents(self) -> Contents:
         from torchkrl.envs.log import pairing, rows, table  # pandas is slow to import.
 
         paths = [Path(file) for file in self.path + self.holdout]
@@ -125,11 +140,12 @@ class Log(Layout, Environment):
             # No lower level is shown by default, in Python or on the command line.
             logger.warning("%s", account.text(len(each[-1].states), dt))
         count = len(self.path)
-        return (
+        return Contents(
             self._joined(each[:count], "path"),
             self._joined(each[count:], "holdout") if self.holdout else None,
             torch.cat([torch.from_numpy(file.applied) for file in files[:count]]),
             dt,
+            all(account.dated for account in accounts),
         )
 
     def _joined(self, parts: list[Transitions], key: str) -> Transitions:
@@ -152,7 +168,7 @@ class Log(Layout, Environment):
 
     @cached_property
     def _actions(self) -> Actions:
-        learned, _, logged, _ = self._reading
+        learned, logged = self._contents.learned, self._contents.applied
         unset: list[Any] = [None] * len(self.action)
         low, high = (list(limits or unset) for limits in (self.action_low, self.action_high))
         switched = []

@@ -96,7 +96,7 @@ def _values(
     path, numeric, values = account.path, layout.measured, {}
     if layout.time is not None:
         if layout.time_format is not None or times.is_dated(text[layout.time]):
-            column = text[layout.time]
+            column, account.dated = text[layout.time], True
             values[layout.time] = times.seconds(column, layout.time_format, layout.dt, account)
         else:
             numeric.append(layout.time)

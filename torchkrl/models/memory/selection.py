@@ -155,6 +155,12 @@ def _finalists(linear: list[Candidate]) -> list[int]:
     return sorted({0, *helpful[:1], *ranked[:FINALISTS], *straight[:1]})
 
 
+def _with_variants(model: Narx, by_fold: Weights) -> Narx:
+    # A jackknife's estimates lie closer together than estimates from new data would.
+    offsets = (by_fold - by_fold.mean(0)) * (FOLDS - 1) ** 0.5
+    return replace(model, variants=model.gp.factors[1][..., 0] + offsets)
+
+
 def choose(
     tried: Callable[[Series], Iterable[Lags]],
     series: Series,
@@ -177,11 +183,10 @@ def choose(
         [bests[0], _simplest_good(bests[1:] or bests, STRUCTURE_GAIN)], FIRST_GAIN
     )
     if best.fit is not None and runs.series is not series:
-        model = as_model(refit(best.model, series))
+        fit = refit(best.model, series)
+        model = _with_variants(as_model(fit), fit.weights_without(FOLDS))
     else:
-        # A jackknife's estimates lie closer together than estimates from new data would.
-        offsets = (best.by_fold - best.by_fold.mean(0)) * (FOLDS - 1) ** 0.5
-        model = replace(best.model, variants=best.model.gp.factors[1][..., 0] + offsets)
+        model = _with_variants(best.model, best.by_fold)
     return Chosen(model, runs, best, _best_straight(linear))
 
 

@@ -163,7 +163,7 @@ def test_the_command_warns_of_a_reading_that_no_input_explains(cli, hurry, tmp_p
     status, output = cli("identify", "env.path=log.csv", *columns, "hydra.run.dir=r")
     assert status == 0, output
     assert "'y' no better than a constant" in output
-    assert "'fixed'" not in output
+    assert output.count("'fixed'") == output.count("The reading 'fixed' never moves") == 1
     assert "Memory: none" in output
     np.testing.assert_allclose(torchkrl.load_model("r").simulate([[0, 2]], [0.5] * 5)[:, 1], 2)
 

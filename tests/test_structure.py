@@ -19,6 +19,7 @@ ORDER = [
         "numba_math",
         "buffers",
         "streams",
+        "labels",
         "spaces",
         "dynamics",
         "components",

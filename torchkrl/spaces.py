@@ -12,9 +12,11 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from torchkrl.errors import InputError
+from torchkrl.labels import as_numbers
 from torchkrl.records import record
 
 Device = torch.device | str
+DEGREES = 180 / math.pi  # In a radian.
 
 
 def tensor(values: object, device: Device) -> Tensor:
@@ -75,7 +77,7 @@ class Entry(NamedTuple):
                 observation = observation[key]
         except (LookupError, TypeError):
             raise InputError(f"{self} is missing.") from None
-        array = np.array(observation, dtype=np.float64)
+        array = as_numbers(observation)
         split = array.ndim - len(self.shape)
         if split < 0 or array.shape[split:] != tuple(self.shape):
             raise InputError(f"{self} must have shape {tuple(self.shape)}, not {array.shape}.")
@@ -107,14 +109,21 @@ class Space:
     def array_shape(self) -> tuple[int, ...]:
         return (self.size,) if self.shape is None else tuple(self.shape)
 
-    def as_array(self, points: Any) -> np.ndarray:
-        """A float64 copy of one point or a batch, with the entries of a dict or a tuple joined."""
+    def as_array(
+        self, points: Any, part: slice = slice(None), what: str = "the observation"
+    ) -> np.ndarray:
+        """A float64 copy of one point or a batch, with the entries of a dict or a tuple joined.
+
+        A labelled table is read by name, for the coordinates in `part`.
+        """
         entries = list(map(Entry._make, self.entries))  # A checkpoint holds them as lists.
         # A tuple of plain numbers is the flat vector.
         nested = isinstance(points, tuple) and not all(map(np.isscalar, points))
         if not (entries and (nested or isinstance(points, Mapping))):
             try:
-                return np.array(points, dtype=np.float64)
+                return as_numbers(points, self.names[part], what, self.names)
+            except InputError:
+                raise
             except (TypeError, ValueError) as error:
                 wanted = ", ".join(map(str, entries or self.names))
                 raise InputError(f"An observation holds {wanted}, as numbers: {error}.") from error
@@ -125,6 +134,11 @@ class Space:
             batches = [f"{e} {p.shape[:-1]}" for e, p in zip(entries, parts, strict=True)]
             raise InputError(f"The entries are batches of unlike shapes: {', '.join(batches)}.")
         return np.concatenate(parts, -1)
+
+    def scales(self, degrees: bool, device: Device) -> Float[Tensor, "dim"]:
+        """The user's units for each of these: 180 / pi for an angle in `degrees`, and else 1."""
+        angles = self.angles if degrees else ()
+        return tensor([DEGREES if dim in angles else 1.0 for dim in range(self.size)], device)
 
     def bounds(self, device: Device) -> tuple[Float[Tensor, "dim"], Float[Tensor, "dim"]]:
         return tensor(self.low, device), tensor(self.high, device)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchkrl.envs.base import Act, Environment, Task, stepper
 from torchkrl.envs.gym import Gym
 from torchkrl.errors import InputError
-from torchkrl.spaces import tensor
+from torchkrl.spaces import DEGREES, tensor
 
 
 def as_environment(env: Any) -> Environment:
@@ -39,14 +39,18 @@ def check_same_sizes(
 def adapted(act: Act, ours: Task, theirs: Task) -> Act:
     """Where the environment shows each angle as a cosine and then a sine, they are joined.
 
+    An angle that it does not declare is in the policy's own unit, and any other in radians.
     Actions are brought to the nearest that the environment allows.
     """
     seen, allowed = ours.observations, theirs.actions
     joins = bool(seen.angles) and theirs.observations.size == seen.size + len(seen.angles)
     check_same_sizes(ours, theirs, ("actions",) if joins else ("observations", "actions"))
+    in_degrees = set(seen.angles) - set(theirs.observations.angles)
 
     def adapted_act(observations: Tensor) -> Tensor:
         parts = list(observations.unbind(-1))
+        for dim in in_degrees if ours.degrees and not joins else ():
+            parts[dim] = parts[dim] / DEGREES
         for dim in sorted(seen.angles) if joins else ():
             cos, sin = parts[dim : dim + 2]
             if (cos.hypot(sin) - 1).abs().max() > 0.5:

@@ -1,6 +1,5 @@
 """What training needs from any environment."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from torch import Tensor
 from torchkrl.components import Component
 from torchkrl.envs.rewards import StateReward
 from torchkrl.envs.transitions import Transitions
-from torchkrl.spaces import Actions, Device, Space, tensor
+from torchkrl.spaces import Actions, Device, Space
 from torchkrl.streams import Streams
 
 Act = Callable[[Float[Tensor, "replica point dim"]], Float[Tensor, "replica point action"]]
@@ -62,9 +61,7 @@ class Task:
 
     def scales(self, device: Device) -> Float[Tensor, "observed"]:
         """The user's units for each inner unit: 180 / pi for an angle in degrees, and else 1."""
-        angles = self.observations.angles if self.degrees else ()
-        dims = range(self.observations.size)
-        return tensor([math.degrees(1) if dim in angles else 1.0 for dim in dims], device)
+        return self.observations.scales(self.degrees, device)
 
 
 class HeldOut(NamedTuple):

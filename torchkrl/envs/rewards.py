@@ -83,6 +83,20 @@ def goal_of(reward: object, size: int) -> list[float] | None:
     return [goal if math.isfinite(width) else math.nan for goal, width in pairs][:size]
 
 
+def in_degrees(
+    function: Callable[..., Any],
+    angles: Sequence[int],
+    states: np.ndarray,
+    actions: np.ndarray,
+    next_states: np.ndarray,
+) -> Any:
+    """A reward function that takes these angles in degrees, on copies that are in radians."""
+    for rows in (states, next_states):
+        # Rounded, so that a logged 30 is 30 again and falls on the same side of a threshold.
+        rows[:, angles] = np.degrees(rows[:, angles]).round(10)
+    return function(states, actions, next_states)
+
+
 def call_reward(function: Callable[..., Any], states: States, *others: Tensor) -> Numbers:
     """A user's reward function of NumPy batches."""
     arrays = (part.cpu().numpy().copy() for part in (states, *others))

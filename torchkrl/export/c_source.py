@@ -45,6 +45,11 @@ REFUSE_NAN = """\
             return;
         }}
 """
+IN_RADIANS = """\
+    double radians[{size}];
+    for (int i = 0; i < {size}; i++) radians[i] = observation[i] / units[i];
+    observation = radians;
+"""
 CONFINE = """\
     double inside[{size}];
     for (int i = 0; i < {size}; i++) inside[i] = observation[i] - middle[i];
@@ -87,7 +92,7 @@ WITHIN_LIMITS = """\
 
 
 def c_source(module: nn.Module, policy: Policy, example: Tensor) -> str:
-    outer = policy.controller
+    outer, task = policy.controller, policy.task
     controller = outer.controller if isinstance(outer, Confined) else outer
     tabular = isinstance(controller, GreedyQ | SparseActions)
     if tabular and type(controller.expansion.kernel) is Gaussians:  # type: ignore[union-attr]
@@ -95,15 +100,18 @@ def c_source(module: nn.Module, policy: Policy, example: Tensor) -> str:
         if isinstance(outer, Confined):
             bounds, confine = _confinement(outer.bounds)
             data, body = f"{data}\n{bounds}", confine + body
-        sizes = {"observations": example.shape[1], "actions": policy.task.actions.size}
+        if task.degrees:
+            data += "\n" + table("units", task.scales("cpu").tolist())
+            body = IN_RADIANS.format(size=task.observations.size) + body
+        sizes = {"observations": example.shape[1], "actions": task.actions.size}
         body, note = REFUSE_NAN.format(**sizes) + body, "It keeps no state."
     else:
         data, body = traced(module, example)
         data = f"{NEEDS_FLOAT64}\n{data}"
         note = "It works in static arrays, so call it from one thread at a time."
-    ends = (("observation", policy.task.observations), ("action", policy.task.actions))
+    ends = (("observation", task.observations), ("action", task.actions))
     names = [
-        f" * {end}[{i}]: {harmless(name)}"
+        f" * {end}[{i}]: {harmless(name)}" + ", in degrees" * (task.degrees and i in space.angles)
         for end, space in ends
         for i, name in enumerate(space.names)
     ]

@@ -123,7 +123,7 @@ def export(
             "keeps max_move, but limits only by bounding the setpoint. mcu has the solver.",
             format,
         )
-        write_atomically(out, render_tracker(linear, format))
+        write_atomically(out, render_tracker(linear, policy.task, format))
         controls = {"model_error_before": driven_by(loop), "model_error_after": linear.control}
         return {key: model_error(trials, control) for key, control in controls.items()}
     else:

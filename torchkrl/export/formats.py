@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from torchkrl.envs import Task
 from torchkrl.errors import InputError, check_choice
 from torchkrl.export.c_source import c_source
 from torchkrl.export.linear_tracker import LinearTracker
@@ -32,6 +33,18 @@ class Flat(nn.Module):
         # A NaN that reached the controller could become an index.
         action = self.controller(observation.where(finite, 0.0)[None])[0]
         return action.where(finite, math.nan)
+
+
+class InRadians(nn.Module):
+    """A module whose first arguments are divided by the user's units, one row of them for each."""
+
+    def __init__(self, module: nn.Module, *scales: Float[Tensor, "entry"]) -> None:
+        super().__init__()
+        self.module, self.scales = module, scales
+
+    def forward(self, *given: Float[Tensor, "batch entry"]) -> Any:
+        inner = [part / scales for part, scales in zip(given, self.scales, strict=False)]
+        return self.module(*inner, *given[len(inner) :])
 
 
 class Stateful(nn.Module):
@@ -57,29 +70,34 @@ def check_format(name: str) -> None:
 def render(policy: Policy, name: str) -> bytes:
     controller, sizes = policy.controller, {"observation": policy.task.observations.size}
     example = torch.zeros(1, sizes["observation"], dtype=torch.float64, device="cpu")
+    scales = [policy.task.scales("cpu")] * policy.task.degrees
     if size := controller.initial_state(example[None]).shape[2]:
         agent: Any = controller.agents[0]  # type: ignore[index]
-        return _traced(Stateful(agent.advance), sizes | {"state": size}, name)
-    module = Flat(controller).eval()
+        return _traced(Stateful(agent.advance), sizes | {"state": size}, name, scales)
     if name != "c":
-        return _traced(module, sizes, name)
+        return _traced(Flat(controller), sizes, name, scales)
+    module = (InRadians(Flat(controller), *scales) if scales else Flat(controller)).eval()
     module(example.repeat(2, 1))  # Fills the caches, which tracing then takes for constants.
     return c_source(module, policy, example).encode()
 
 
 @torch.no_grad()
-def render_tracker(tracker: LinearTracker, name: str) -> bytes:
+def render_tracker(tracker: LinearTracker, task: Task, name: str) -> bytes:
     loop = tracker.loop
     sizes = {"observation": loop.known.size, "setpoint": len(loop.outputs), "state": tracker.size}
-    return _traced(Stateful(tracker.advance), sizes, name)
+    scales = task.scales("cpu")
+    return _traced(
+        Stateful(tracker.advance), sizes, name, [scales, scales[loop.outputs]] * task.degrees
+    )
 
 
-def _traced(module: nn.Module, sizes: dict[str, int], name: str) -> bytes:
+def _traced(module: nn.Module, sizes: dict[str, int], name: str, scales: list[Tensor]) -> bytes:
+    module = InRadians(module, *scales) if scales else module
     # torch.export would take a batch of one for a fixed size.
     examples = tuple(torch.zeros(2, n, dtype=torch.float64, device="cpu") for n in sizes.values())
     module.eval()(*examples)  # Fills the caches, which tracing then takes for constants.
     batch = ({0: torch.export.Dim.DYNAMIC},) * len(sizes)
-    shapes = (batch,) if isinstance(module, Stateful) else batch
+    shapes = batch if isinstance(module, Flat) else (batch,)
     with OnnxOperators() if name == "onnx" else nullcontext():
         program = torch.export.export(module, examples, dynamic_shapes=shapes, strict=False)
     if name == "onnx":

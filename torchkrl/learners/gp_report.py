@@ -5,6 +5,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 import torchkrl.learners.gp_prospects as prospects
 from torchkrl.envs import Task, Transitions
@@ -27,7 +29,10 @@ LEAST_COVERAGE, SIZEABLE = 0.75, 0.2
 
 
 class Report(NamedTuple):
-    """What was found of one replica. `errors` are by the state coordinates in `names`."""
+    """What was found of one replica.
+
+    `errors` are by the state coordinates in `names`, and `scales` turn them into the user's units.
+    """
 
     names: Sequence[str]
     rows: int
@@ -36,6 +41,7 @@ class Report(NamedTuple):
     warnings: list[str]
     free_runs: FreeRunErrors | None = None
     lags: Lags | None = None
+    scales: Float[Tensor, "dim"] | float = 1.0
 
 
 def dropped_rows(data: Transitions) -> list[str]:
@@ -64,6 +70,7 @@ def report(
         return observer.transitions(without_outliers(part))
 
     data = record = as_states(data)
+    scales = observer.space.scales(task.degrees, data.states.device)
     held = held and HeldOut(as_states(held.test), held.rest and as_states(held.rest))
     apart = held.test if task.logged and held and held.rest is None else None
     if isinstance(dynamics, Narx):
@@ -76,8 +83,8 @@ def report(
             errors = model_errors(fit(observer, rest) if rest else dynamics, test)
             # A long log is thinned to single steps, which show no pattern in time.
             record = max(data, test, key=lambda part: int(part.continues.sum()))
-        said += likely_causes(dynamics, record, agent.filter is not None)
-        said += _inaccuracies(errors, observer.space.names) if errors else []
+        said += likely_causes(dynamics, record, agent.filter is not None, task.degrees)
+        said += _inaccuracies(errors, observer.space.names, scales) if errors else []
         model = Narx.of(dynamics)
         history = History(replace(task, disturbances=0), observer.space, record)
     if history.can_test():
@@ -95,8 +102,8 @@ def report(
         path = prospects.imagine(planner, data.states, prospects.LONGER * prospects.STEPS)
     plan = prospects.off_goal(mdp, path, data) + planner.warnings()
     said += prospects.unreachable(mdp, data) or plan
-    rows = len(dynamics.gp.inputs)
-    return Report(observer.space.names, rows, errors, predictions, said, free_runs, model.lags)
+    names, rows = observer.space.names, len(dynamics.gp.inputs)
+    return Report(names, rows, errors, predictions, said, free_runs, model.lags, scales)
 
 
 def summarise(by_replica: dict[int, Report], replicas: int) -> dict[str, Any]:
@@ -125,13 +132,16 @@ def summarise(by_replica: dict[int, Report], replicas: int) -> dict[str, Any]:
         columns["multi_step_rmse"] = [errors.rmse[horizon - 1] for errors in each]
         columns["multi_step_baseline_rmse"] = [errors.baseline[horizon - 1] for errors in each]
     for key, rows in columns.items():
-        found[key] = dict(zip(reports[0].names, torch.stack(rows).mean(0).tolist(), strict=True))
+        mean = torch.stack(rows).mean(0) * (reports[0].scales if key.endswith("rmse") else 1.0)
+        found[key] = dict(zip(reports[0].names, mean.tolist(), strict=True))
     return found
 
 
-def _inaccuracies(errors: ModelErrors, names: Sequence[str]) -> list[str]:
+def _inaccuracies(
+    errors: ModelErrors, names: Sequence[str], scales: Float[Tensor, "dim"]
+) -> list[str]:
     said = []
-    columns = errors.rmse[0], errors.baseline[0], errors.coverage
+    columns = errors.rmse[0] * scales, errors.baseline[0] * scales, errors.coverage
     for name, error, baseline, coverage in zip(names, *columns, strict=True):
         if baseline > 0 and error > BETTER * baseline:
             said.append(

@@ -85,7 +85,9 @@ def may_need_memory(dynamics: GPDynamics, data: Transitions) -> bool:
     return bool((explained > 2 * EXPLAINS).any() or (found.typical > UNEXPLAINED).all())
 
 
-def likely_causes(dynamics: GPDynamics, data: Transitions, filtered: bool = False) -> list[str]:
+def likely_causes(
+    dynamics: GPDynamics, data: Transitions, filtered: bool = False, degrees: bool = False
+) -> list[str]:
     """Warnings of hidden state, delay, noisy sensors and jolts, from a model's own rows."""
     if (found := _pattern(dynamics, data)) is None:
         return []
@@ -112,8 +114,9 @@ def likely_causes(dynamics: GPDynamics, data: Transitions, filtered: bool = Fals
         )
     if (loud := sensor / spread.clamp(min=1e-300)).max() > LOUD and not filtered:
         dim = int(loud.argmax())
+        noise = sensor * dynamics.encoding.space.scales(degrees, sensor.device)
         said.append(
-            f"The readings of {names[dim]!r} have noise of about {sensor[dim]:.2g}. The model "
+            f"The readings of {names[dim]!r} have noise of about {noise[dim]:.2g}. The model "
             "allows for it, but the policy acts on each reading as it is. gp_mpc filters them."
         )
     if jolts.any():

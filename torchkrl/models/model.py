@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torchkrl.dynamics import Controls, States
 from torchkrl.errors import InputError, check_count, check_number
+from torchkrl.labels import as_numbers
 from torchkrl.models.memory.free_run import run_freely, warmed_up
 from torchkrl.models.memory.narx import Narx
 from torchkrl.models.memory.series import Series
@@ -37,7 +38,8 @@ class Model:
     """A run's dynamics, on NumPy arrays in the plant's own units.
 
     `seen` holds the observations that it learned from, `widening` calibrates its intervals, and
-    `feedthrough` indexes the inputs that act within their own row.
+    `feedthrough` indexes the inputs that act within their own row. With `degrees`, its methods
+    take and give angles in degrees, while these fields stay in radians.
     """
 
     observer: Observer
@@ -45,6 +47,7 @@ class Model:
     seen: Float[Tensor, "row observed"]
     widening: Float[Tensor, "reading"] | float = 1.0
     feedthrough: Sequence[int] = ()
+    degrees: bool = False
 
     @property
     def states(self) -> list[str]:
@@ -60,10 +63,22 @@ class Model:
         names = self.observer.observations.names
         return names[: len(names) - len(self.dynamics.lags.disturbances)]
 
+    @property
+    def _reading_scales(self) -> Float[Tensor, "reading"]:
+        scales = self.observer.observations.scales(self.degrees, self.seen.device)
+        return scales[: len(self._readings)]
+
+    @property
+    def _state_scales(self) -> Float[Tensor, "state"]:
+        return self.dynamics.lags.encoding.space.scales(self.degrees, self.seen.device)
+
     def _rows(self, label: str, given: ArrayLike | None, names: Sequence[str]) -> Tensor:
         """As [..., row, column]. A flat array is one column, or else one row."""
+        signals = [*self.observer.observations.names, *self.dynamics.lags.encoding.actions.names]
         try:
-            array = np.array([] if given is None else given, dtype=np.float64)
+            array = as_numbers([] if given is None else given, names, f"the {label}", signals)
+        except InputError:
+            raise
         except (TypeError, ValueError) as error:
             raise InputError(f"{label} must be an array of numbers: {error}.") from error
         if not names:
@@ -75,7 +90,9 @@ class Model:
         if array.shape[-1] != len(names) or not array.size:
             raise InputError(f"{label} needs rows of {list(names)}, and has shape {array.shape}.")
         if not np.isfinite(array).all():
-            raise InputError(f"The {label} hold NaN or infinity. Fill or cut those rows.")
+            raise InputError(
+                f"The {label} hold NaN or infinity, or a masked value. Fill or cut those rows."
+            )
         return self.seen.new_tensor(array)
 
     def _signals(
@@ -99,9 +116,8 @@ class Model:
         inputs = torch.cat([part.expand(*batch, rows, -1) for part in parts], -1)
         inputs = inputs.reshape(-1, *inputs.shape[-2:])
         given = given.expand(*batch, -1, -1).reshape(-1, *given.shape[-2:])
-        states = self.observer.states(
-            torch.cat([given, inputs[:, : given.shape[1], parts[0].shape[-1] :]], 2)
-        )
+        measured = inputs[:, : given.shape[1], parts[0].shape[-1] :]
+        states = self.observer.states(torch.cat([given / self._reading_scales, measured], 2))
         direct = list(self.feedthrough)
         inputs[:, :-1, direct] = inputs[:, 1:, direct]
         return given, states[..., : lags.readings], inputs, batch
@@ -112,8 +128,9 @@ class Model:
         return lags.at_rest(torch.cat([readings, measured], 1), actions), actions
 
     def _observed(self, readings: Tensor) -> Tensor:
-        """Where there are disturbances there are no pairs."""
-        return self.observer.observe(readings) if self.observer.pairs else readings
+        """In the user's units. Where there are disturbances there are no pairs."""
+        observed = self.observer.observe(readings) if self.observer.pairs else readings
+        return observed * self._reading_scales
 
     @torch.no_grad()
     def simulate(
@@ -177,12 +194,14 @@ class Model:
         self, readings: ArrayLike | None, action: ArrayLike | None, disturbances: ArrayLike | None
     ) -> tuple[States, Controls]:
         """At rest, with the data's mean for whatever is not given."""
-        lags, size, mean = self.dynamics.lags, len(self._readings), self.seen.mean(0).tolist()
+        lags, size, mean = self.dynamics.lags, len(self._readings), self.seen.mean(0)
         typical = self.dynamics.typical_actions[None]
         typical = (
             lags.encoding.nearest_action(typical) if lags.encoding.one_hot else lags.causes(typical)
         )
-        defaults = mean[:size], typical.tolist(), mean[size:]
+        defaults = [
+            part.tolist() for part in (mean[:size] * self._reading_scales, typical, mean[size:])
+        ]
         parts = zip((readings, action, disturbances), defaults, strict=True)
         _, states, inputs, batch = self._signals(*(b if a is None else a for a, b in parts))
         if batch or inputs.shape[1] > 1:
@@ -203,6 +222,9 @@ class Model:
         moves = self.dynamics.linearise(state, taken)[0].cpu().numpy()
         if lags.curve is not None:
             moves[:, len(moves) :] *= lags.curve.slopes(lags.causes(taken)).cpu().numpy()
+        units = np.ones(moves.shape[1])  # Of the readings and their past changes.
+        units[: lags.measured] = self._state_scales.tolist() * (1 + lags.order)
+        moves = units[: len(moves), None] * moves / units
         measured = [*range(lags.uncertain, lags.uncertain + len(lags.disturbances))]
         kept = [dim for dim in range(len(moves)) if dim not in measured]
         a, b = moves[kept][:, kept], moves[kept][:, [*range(len(moves), moves.shape[1]), *measured]]
@@ -218,17 +240,20 @@ class Model:
         steps: int = 200,
         noise: bool = False,
         disturbances: ArrayLike | None = None,
+        observe_disturbances: bool = False,
     ) -> Any:
         """A Gymnasium environment, whose episodes start at rest at a reading from the data.
 
         `reward` takes batches (readings, actions, next_readings), and is 0 by default. With
         `noise`, the plant and its sensors have theirs. `reset` takes `options={"readings": ...}`.
+        The disturbances stay as given. They are in `info` and, with `observe_disturbances`, after
+        the readings in each observation, where a policy and a log's reward function expect them.
         """
         from torchkrl.envs.gym_model import ModelEnv
 
         check_count("steps", steps)
         model, size, lags = self.dynamics, len(self._readings), self.dynamics.lags
-        self._point(None, None, disturbances)
+        held = lags.seen(self._point(None, None, disturbances)[0])[0, lags.readings :].cpu().numpy()
 
         def drawn(rng: np.random.Generator, variance: Tensor) -> Tensor:
             return noise * variance.sqrt() * variance.new_tensor(rng.normal(size=len(variance)))
@@ -239,7 +264,9 @@ class Model:
             return state, readings[0].cpu().numpy()
 
         def start(rng: np.random.Generator, readings: Any) -> tuple[States, np.ndarray]:
-            logged = self.seen[rng.integers(len(self.seen)), :size].tolist()
+            logged = (
+                self.seen[rng.integers(len(self.seen)), :size] * self._reading_scales
+            ).tolist()
             return read(
                 rng, self._point(logged if readings is None else readings, None, disturbances)[0]
             )
@@ -249,7 +276,8 @@ class Model:
             change = model.gp.mean(lags.regressors(state, taken)) + drawn(rng, model.process)
             return read(rng, model.after(state, taken, change))
 
-        return ModelEnv(start, move, size, lags.encoding.actions, reward, steps)
+        actions = lags.encoding.actions
+        return ModelEnv(start, move, size, actions, reward, steps, held, observe_disturbances)
 
     def inputs(
         self, observations: ArrayLike, actions: ArrayLike, disturbances: ArrayLike | None = None
@@ -266,4 +294,7 @@ class Model:
         """An `ExactGP` from `inputs` to the change of `states`, with a batch entry for each."""
         from torchkrl.gp.fitting import FittedModel
 
-        return FittedModel(self.dynamics.gp)
+        gp, scales = self.dynamics.gp, self._state_scales
+        return FittedModel(
+            replace(gp, target_mean=gp.target_mean * scales, target_scale=gp.target_scale * scales)
+        )

@@ -1,15 +1,19 @@
 """The objective as users state it."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from torchkrl.components import Component
 from torchkrl.envs import Task
 from torchkrl.envs.base import Tracking
 from torchkrl.envs.log.layout import listed
 from torchkrl.errors import InputError, check_choice, check_count, check_number
+from torchkrl.labels import in_order, labels_of
+
+logger = logging.getLogger(__name__)
 
 
 def _reading(task: Task, key: Any, where: str) -> int:
@@ -32,6 +36,24 @@ def _numbers(key: str, given: Any, names: Sequence[str], interval: str) -> list[
     return [float(value) for value in values]
 
 
+def _in_radians(task: Task, values: Sequence[float], dims: Sequence[int]) -> list[float]:
+    scales = task.scales("cpu").tolist()
+    return [value / scales[dim] for value, dim in zip(values, dims, strict=True)]
+
+
+def _check_angle_limits(task: Task, dim: int, ends: Sequence[float]) -> None:
+    """An angle is wrapped before it meets its limits, so one past half a turn cannot hold."""
+    half, text = (180, "180") if task.degrees else (math.pi, "pi")
+    if any(round(half, 4) < abs(end) < math.inf for end in ends):
+        problem = (
+            f"The angle {task.observations.names[dim]!r} meets its limits wrapped to between "
+            f"-{text} and {text}. Give objective.limits in that range, not {list(ends)}."
+        )
+        if task.degrees:
+            raise InputError(problem)
+        logger.warning("Warning: %s", problem)  # Stored runs have such limits, and must open.
+
+
 @dataclass(eq=False, kw_only=True)
 class ObjectiveSettings(Component):
     """What holds under any objective.
@@ -51,6 +73,19 @@ class ObjectiveSettings(Component):
         if not isinstance(self.limits, Mapping | None):
             raise InputError("objective.limits must be a dict, such as '{speed:[-2,null]}'.")
 
+    def _names(self, task: Task) -> dict[str, Sequence[str]]:
+        """The signals for which each setting has a number."""
+        return {"safe_action": task.actions.names}
+
+    def ordered_for(self, task: Task) -> Self:
+        """With any labelled numbers in the task's order, since a checkpoint keeps no labels."""
+        labelled = {
+            key: in_order(getattr(self, key), names, f"objective.{key}")
+            for key, names in self._names(task).items()
+            if labels_of(getattr(self, key))
+        }
+        return replace(self, **labelled) if labelled else self
+
     def applied_to(self, task: Task) -> Task:
         seen, actions, safe = task.observations, task.actions, self.safe_action
         low, high = [-math.inf] * seen.size, [math.inf] * seen.size
@@ -64,12 +99,15 @@ class ObjectiveSettings(Component):
                     bounds[dim] = float(end)
             if low[dim] >= high[dim]:
                 raise InputError(f"The low limit on {key!r} must be below the high one.")
+            if dim in seen.angles:
+                _check_angle_limits(task, dim, (low[dim], high[dim]))
         if safe is not None:
             safe = _numbers("safe_action", safe, actions.names, "(-inf, inf)")
             for value, *ends in zip(safe, actions.low, actions.high, strict=True):
                 check_number("objective.safe_action", value, str(ends))
             if actions.choices is not None and safe not in map(list, actions.choices):
                 raise InputError(f"objective.safe_action must be one of {actions.choices}.")
+        low, high = (_in_radians(task, ends, range(seen.size)) for ends in (low, high))
         limits = replace(seen, low=low, high=high) if self.limits else None
         return replace(task, limits=limits, bridge_steps=self.bridge_steps, safe_action=safe)
 
@@ -104,16 +142,25 @@ class Track(ObjectiveSettings):
         super().__post_init__()
         check_number("objective.move_weight", self.move_weight, "(0, inf)")
 
-    def applied_to(self, task: Task) -> Task:
+    def _outputs(self, task: Task) -> list[int]:
         everything = range(task.observations.size - task.disturbances)
         outputs = [_reading(task, key, "outputs") for key in listed(self.outputs, "outputs")]
         if len(set(outputs)) < len(outputs):
             raise InputError("A reading is named twice in objective.outputs. Name each once.")
-        outputs, actions = outputs or list(everything), task.actions
+        return outputs or list(everything)
+
+    def _names(self, task: Task) -> dict[str, Sequence[str]]:
+        outputs = [task.observations.names[dim] for dim in self._outputs(task)]
+        own = {"setpoint": outputs, "weights": outputs, "max_move": task.actions.names}
+        return super()._names(task) | own
+
+    def applied_to(self, task: Task) -> Task:
+        outputs, actions = self._outputs(task), task.actions
         names = [task.observations.names[dim] for dim in outputs]
         setpoint, weights, moves = None, [1.0] * len(names), [math.inf] * actions.size
         if self.setpoint is not None:
             setpoint = _numbers("setpoint", self.setpoint, names, "(-inf, inf)")
+            setpoint = _in_radians(task, setpoint, outputs)
         if self.weights is not None:
             weights = _numbers("weights", self.weights, names, "(0, inf)")
         if self.max_move is not None:

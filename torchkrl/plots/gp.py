@@ -14,12 +14,12 @@ from torchkrl.spaces import wrap_axes
 MOST_ITERATIONS_SHOWN, MOST_ARROWS = 6, 450
 
 
-def value_by_iteration(planner: ValuePlanner) -> Figure:
+def value_by_iteration(planner: ValuePlanner, degrees: bool = False) -> Figure:
     """At the support points of a two-dimensional task."""
     support, history = planner.support, array(planner.solution.history)
     shown = sorted({*range(min(len(history), MOST_ITERATIONS_SHOWN - 1)), len(history) - 1})
     figure, axes = panels(3, math.ceil(len(shown) / 3), sharex=True, sharey=True)
-    x, y = array(support.points).T
+    x, y = array(support.points * support.box.scales(degrees, support.points.device)).T
     levels = np.linspace(history[shown].min(), history[shown].max() + 1e-9, 30)
     for panel, iteration in zip(axes, shown, strict=False):
         drawn = panel.tricontourf(x, y, history[iteration], levels)
@@ -31,7 +31,7 @@ def value_by_iteration(planner: ValuePlanner) -> Figure:
     return figure
 
 
-def transition_diagram(planner: ValuePlanner) -> Figure:
+def transition_diagram(planner: ValuePlanner, degrees: bool = False) -> Figure:
     support = planner.support
     points = support.points[:: math.ceil(len(support) / MOST_ARROWS)]
     actions = planner.greedy(points)
@@ -39,7 +39,8 @@ def transition_diagram(planner: ValuePlanner) -> Figure:
     survival = array(planner.mdp(points, actions).survival)
     figure, (axes,) = panels()
     figure.set_size_inches(7, 5.5)
-    (x, y), (dx, dy), on = array(points).T, array(steps).T, survival >= 0.5
+    scales = support.box.scales(degrees, points.device)
+    (x, y), (dx, dy), on = array(points * scales).T, array(steps * scales).T, survival >= 0.5
     style = {"angles": "xy", "scale_units": "xy", "scale": 1, "width": 0.0025, "cmap": "coolwarm"}
     arrows = axes.quiver(x[on], y[on], dx[on], dy[on], array(actions)[on, 0], **style)
     figure.colorbar(arrows, label=planner.mdp.dynamics.spaces()[1].names[0])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,20 @@ from torchkrl.plots.canvas import array, panels
 PIXELS = 61
 # More marks would hide the map.
 MOST_MARKS = 600
+
+
+def in_degrees(chart: Chart) -> Chart:
+    """The same chart with its angles in degrees. `observe` still gives what a controller takes."""
+    scales = chart.space.scales(True, chart.centres.device)
+    low, high = ((end * scales).tolist() for end in chart.space.bounds(scales.device))
+    return Chart(
+        replace(chart.space, low=low, high=high),
+        chart.centres * scales,
+        lambda points: chart.observe(points / scales),
+        most_pixels=chart.most_pixels,
+        data=None if chart.data is None else chart.data * scales,
+        goal=chart.goal and (scales.new_tensor(chart.goal) * scales).tolist(),
+    )
 
 
 def sample(chart: Chart, function: Callable[[Tensor], Tensor]) -> Tensor:
@@ -65,7 +80,7 @@ def _mark(axes: Any, chart: Chart) -> None:
 
 
 def value_and_policy(learner: Learner, chart: Chart) -> Figure:
-    controller = learner.controller(0)
+    controller, chart = learner.controller(0), in_degrees(chart) if learner.task.degrees else chart
     names = learner.task.actions.names
     figure, axes = panels(1 + len(names))
     show(axes[0], chart, sample(chart, controller.value), "value")

@@ -45,8 +45,8 @@ def figures(run: Run) -> Iterator[tuple[str, Figure]]:
         yield "hill", car_path(run.env, learner)
     if isinstance(learner, GPLearner) and (agent := learner.agents[0]):
         if chart.space.size == 2 and isinstance(planner := agent.planner, ValuePlanner):
-            yield "value_by_iteration", gp.value_by_iteration(planner)
-            yield "transitions", gp.transition_diagram(planner)
+            yield "value_by_iteration", gp.value_by_iteration(planner, learner.task.degrees)
+            yield "transitions", gp.transition_diagram(planner, learner.task.degrees)
             if learner.task.model is not None:
                 yield "return_distribution", gp.return_distribution(planner, chart)
         if isinstance(learner, GPMPC):

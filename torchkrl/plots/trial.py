@@ -42,19 +42,22 @@ def trial(learner: GPMPC) -> Figure:
     columns = min(3, len(names))
     figure, axes = panels(columns, math.ceil(len(names) / columns), sharex=True)
     steps, size = np.arange(last - first), task.observations.size
+    scales = task.scales("cpu").tolist()
     for dim, (panel, name) in enumerate(zip(axes, names, strict=False)):
         panel.set(title=name, xlabel="step")
         if dim >= size:
             panel.step(steps, array(data.actions[first:last, dim - size]), "k", where="post")
             continue
-        panel.plot(steps, array(data.states[first:last, dim]), "k", label="happened")
+        scale = scales[dim]
+        panel.plot(steps, array(data.states[first:last, dim]) * scale, "k", label="happened")
         for index, (row, repeat, path) in enumerate(shown):
             times = row - first + repeat * np.arange(len(path))
             label = None if index else title
-            panel.plot(times, array(path[:, dim]), "C1o-", lw=1, ms=4, markevery=[0], label=label)
+            planned = array(path[:, dim]) * scale
+            panel.plot(times, planned, "C1o-", lw=1, ms=4, markevery=[0], label=label)
         for limit in (task.limits.low[dim], task.limits.high[dim]) if task.limits else ():
             if math.isfinite(limit):
-                panel.axhline(limit, color="C3", ls="--", label="limit")
+                panel.axhline(limit * scale, color="C3", ls="--", label="limit")
     for panel in axes[len(names) :]:
         panel.set_axis_off()
     axes[0].legend()

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torchkrl.envs import Task
 from torchkrl.errors import InputError
+from torchkrl.labels import as_numbers
 from torchkrl.parallel import one_thread
 from torchkrl.policies.controller import Controller
 from torchkrl.spaces import wrap_axes
@@ -38,6 +39,7 @@ class Policy:
 
     def __init__(self, controller: Controller, task: Task, device: torch.device) -> None:
         self.controller, self.task, self.device = controller, task, device
+        self._scales = task.scales(device)
         self.reset()
 
     def reset(self) -> None:
@@ -72,6 +74,8 @@ class Policy:
                 raise InputError("This policy follows no setpoint. Train one with objective=track.")
             names = [self.task.observations.names[dim] for dim in goal.outputs]
             self._setpoint = self._numbers("setpoint", setpoint, names)
+            if self.task.degrees:
+                self._setpoint /= self._scales[goal.outputs]
         if in_force is not None:
             self._action, self._in_force = in_force.clamp(*actions.bounds(self.device)), True
             if self._state is not None:
@@ -171,7 +175,9 @@ class Policy:
     def _numbers(self, label: str, given: ArrayLike, names: Sequence[str]) -> Tensor:
         """As [1, 1, name]."""
         try:
-            array = np.array(given, dtype=np.float64)
+            array = as_numbers(given, names, label)
+        except InputError:
+            raise
         except (TypeError, ValueError):
             array = np.array([])
         if array.size != len(names) or not np.isfinite(array).all():
@@ -179,7 +185,7 @@ class Policy:
         return torch.as_tensor(array.reshape(1, 1, -1), device=self.device)
 
     def _reading(self, observation: Any, disturbances: Any) -> Tensor:
-        """One observation as [1, 1, dim], which may hold NaN."""
+        """One observation as [1, 1, dim], in radians, which may hold NaN."""
         if disturbances is not None or self.task.disturbances:
             observation = self._with_disturbances(observation, disturbances)
         seen, batch = self._points(observation, finite=False)
@@ -189,22 +195,24 @@ class Policy:
 
     def _with_disturbances(self, observation: Any, disturbances: Any) -> np.ndarray:
         space, count = self.task.observations, self.task.disturbances
-        parts = [
-            np.ravel(space.as_array(x))
-            for x in (observation, [] if disturbances is None else disturbances)
-        ]
-        if [len(part) for part in parts] not in ([space.size - count, count], [space.size, 0]):
+        split = space.size - count
+        if disturbances is None:
+            parts = [space.as_array(observation), np.empty(0)]
+        else:
+            measured = space.as_array(disturbances, slice(split, None), "the disturbances")
+            parts = [space.as_array(observation, slice(split)), measured]
+        if [part.size for part in parts] not in ([split, count], [space.size, 0]):
             names = list(space.names)
             raise InputError(
-                f"step takes the readings {names[: space.size - count]}, and as disturbances= "
-                f"{names[space.size - count :] or 'nothing'}."
+                f"step takes the readings {names[:split]}, and as disturbances= "
+                f"{names[split:] or 'nothing'}."
             )
-        return np.concatenate(parts).reshape(space.array_shape)
+        return np.concatenate(parts, None).reshape(space.array_shape)
 
     def _points(
         self, observation: ArrayLike, finite: bool = True
     ) -> tuple[Tensor, tuple[int, ...]]:
-        """The observations as [1, point, dim], and the shape of their batch."""
+        """The observations as [1, point, dim] in radians, and the shape of their batch."""
         space = self.task.observations
         array = space.as_array(observation)
         split = array.ndim - len(space.array_shape)
@@ -214,10 +222,13 @@ class Policy:
                 f"Give one or a batch of those, not shape {array.shape}."
             )
         if finite and not np.isfinite(array).all():
-            raise InputError("The observations hold NaN or infinity, so no action can be chosen.")
+            raise InputError(
+                "The observations hold NaN or infinity, or a masked value, so no action can be "
+                "chosen."
+            )
         batch = array.shape[:split]
-        flat = array.reshape(1, math.prod(batch), space.size)
-        return torch.as_tensor(flat, device=self.device), batch
+        flat = torch.as_tensor(array.reshape(1, math.prod(batch), space.size), device=self.device)
+        return flat / self._scales if self.task.degrees else flat, batch
 
     @torch.inference_mode(False)
     @torch.no_grad()

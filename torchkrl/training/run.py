@@ -11,6 +11,7 @@ from torchkrl.components import plain, rebuild
 from torchkrl.envs import Environment, Log, Task
 from torchkrl.envs.adapt import adapted
 from torchkrl.envs.base import Act, Measures
+from torchkrl.envs.doubts import angles_in_degrees, never_moving
 from torchkrl.errors import InputError
 from torchkrl.learners import Learner
 from torchkrl.learners.model_learner import ModelLearner
@@ -38,7 +39,7 @@ class Run:
         task: Task | None = None,
         objective: ObjectiveSettings | None = None,
     ) -> None:
-        objective = self.objective = objective or Reward()
+        objective = objective or Reward()
         self.given, self.learner = learner, learner.for_objective(objective)
         env = self.learner.accepted(env)
         if task is None and self.learner.needs_reward:
@@ -48,9 +49,12 @@ class Run:
             settings = dataclasses.replace(settings, **budget)
         self.env, self.settings = env, settings
         self.device = settings.torch_device()
-        self.specs = {"learner": learner.spec(), "env": env.spec(), "objective": objective.spec()}
+        self.specs = {"learner": learner.spec(), "env": env.spec()}
         streams = Streams.seeded(settings.seed, settings.replicas, self.device)
-        task = objective.applied_to(task or env.task())
+        task = task or env.task()
+        self.objective = objective.ordered_for(task)
+        self.specs["objective"] = self.objective.spec()
+        task = self.objective.applied_to(task)
         if task.feedthrough and not self.learner.takes_feedthrough:
             raise InputError(
                 "env.feedthrough is for `torchkrl identify`. A controller acts on a row's "
@@ -77,7 +81,7 @@ class Run:
         model = self.learner.model(replica) if isinstance(self.learner, ModelLearner) else None
         if model is None:
             raise InputError("This run holds no model. Only a GP learner that has trained has one.")
-        return model
+        return dataclasses.replace(model, degrees=self.learner.task.degrees)
 
     @torch.no_grad()
     def evaluate(
@@ -141,11 +145,21 @@ class Run:
             bool(self.metrics.reports) and self.metrics.last()["update"][0].item() == self.updates
         )
 
+    def _doubts(self) -> list[str]:
+        """Of the readings that a learner keeps, or of the log's. A log checks its own angles."""
+        task, data = self.learner.task, None
+        if isinstance(self.learner, ModelLearner):
+            data = self.learner.data.replica(0)
+        elif isinstance(self.env, Log):
+            data = self.env.recorded[0]
+        said = [] if data is None else never_moving(task, data)
+        return said if isinstance(self.env, Log) else said + angles_in_degrees(task, data)
+
     @torch.no_grad()
     def conclude(self) -> None:
         """Examine the finished learner, for the summary."""
         self.findings = self.learner.findings(lambda: self.source.held_out(self.device))
-        said = self.learner.warnings(self.findings) + self.source.warnings()
+        said = self._doubts() + self.learner.warnings(self.findings) + self.source.warnings()
         self.findings["warnings"] = said + self.not_evaluated
         if isinstance(self.env, Log) and self.env.time is not None:
             self.findings["sample_time"] = self.env.sample_time

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,10 +18,18 @@ from torchkrl.envs.base import Act, Environment, Instances, Measures, Task
 from torchkrl.envs.log.account import Account
 from torchkrl.envs.log.actions import choices, follows_from_the_rest, is_switched
 from torchkrl.envs.log.layout import Layout, listed, names_in
-from torchkrl.envs.rewards import GaussianReward, QuadraticReward, StateReward, call_reward, widened
+from torchkrl.envs.rewards import (
+    GaussianReward,
+    QuadraticReward,
+    StateReward,
+    call_reward,
+    in_degrees,
+    widened,
+)
 from torchkrl.envs.transitions import Transitions
 from torchkrl.errors import InputError, check_choice, check_number
-from torchkrl.spaces import Actions, Space
+from torchkrl.labels import in_order
+from torchkrl.spaces import DEGREES, Actions, Space
 from torchkrl.streams import Streams
 
 FEWEST_TRANSITIONS = 10
@@ -40,6 +48,7 @@ class Contents(NamedTuple):
     applied: Float[Tensor, "row action"]
     step: float | None
     dated: bool
+    warnings: list[str]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -87,7 +96,7 @@ class Log(Layout, Environment):
         for key in ("goal", "tolerance", "action_low", "action_high"):
             columns = self.action if key.startswith("action") else self.state
             interval = "(0, inf]" if key == "tolerance" else "(-inf, inf)"
-            values = listed(getattr(self, key), key)
+            values = listed(in_order(getattr(self, key), columns, f"env.{key}"), key)
             if values and len(values) != len(columns):
                 raise InputError(f"env.{key} needs one number for each of {columns}, not {values}.")
             for value in values:
@@ -97,8 +106,18 @@ class Log(Layout, Environment):
     def _goal_reward(self) -> StateReward | None:
         if self.goal is None or self.tolerance is None:
             return None
-        goal = GOAL_SHAPES[self.goal_shape](self.goal, self.tolerance, self.angle_axes)
-        return widened(goal, len(self.disturbances))
+        angles = self.angle_axes if self.degrees else ()
+        goal, tolerance = (
+            [value / DEGREES if axis in angles else value for axis, value in enumerate(values)]
+            for values in (self.goal, self.tolerance)
+        )
+        reward = GOAL_SHAPES[self.goal_shape](goal, tolerance, self.angle_axes)
+        return widened(reward, len(self.disturbances))
+
+    def _function_of_radians(self) -> Callable[..., Any] | None:
+        if self.reward_function is None or not self.degrees:
+            return self.reward_function
+        return partial(in_degrees, self.reward_function, self.angle_axes)
 
     def check_reward(self) -> None:
         given = [self.reward, self.reward_function, self.goal]
@@ -110,7 +129,7 @@ class Log(Layout, Environment):
 
     @cached_property
     def recorded(self) -> tuple[Transitions, Transitions | None]:
-        """The transitions of `path` and of `holdout`, with no replica axis."""
+        """The transitions of `path` and of `holdout`, with no replica axis, in radians."""
         return self._contents.learned, self._contents.held_out
 
     @cached_property
@@ -124,7 +143,7 @@ class Log(Layout, Environment):
 
     @cached_property
     def _contents(self) -> Contents:
-        from torchkrl.envs.log import pairing, rows, table  # pandas is slow to import.
+        from torchkrl.envs.log import angles, pairing, rows, table  # pandas is slow to import.
 
         paths = [Path(file) for file in self.path + self.holdout]
         table.check_length(paths)
@@ -133,9 +152,12 @@ class Log(Layout, Environment):
         dt = self.dt
         if self.time is not None and dt is None:
             dt = max(spacing.step for spacing in map(pairing.spacing, paths, files))
-        each = []
+        each, said = [], []
         for file, account in zip(files, accounts, strict=True):
-            even = file if dt is None else pairing.resampled(file, dt, self.angle_axes, account)
+            said += angles.unit_warnings(file, self, account)
+            even = angles.in_radians(file, self)
+            if dt is not None:
+                even = pairing.resampled(even, dt, self.angle_axes, account)
             each.append(pairing.paired(even, account))
             # No lower level is shown by default, in Python or on the command line.
             logger.warning("%s", account.text(len(each[-1].states), dt))
@@ -146,6 +168,7 @@ class Log(Layout, Environment):
             torch.cat([torch.from_numpy(file.applied) for file in files[:count]]),
             dt,
             all(account.dated for account in accounts),
+            said,
         )
 
     def _joined(self, parts: list[Transitions], key: str) -> Transitions:
@@ -155,9 +178,9 @@ class Log(Layout, Environment):
                 f"env.{key} gives {len(data.states)} transitions, and {FEWEST_TRANSITIONS} "
                 "are needed. Check env.episode and env.dt, or give a longer log."
             )
-        if self.reward_function is not None:
+        if (function := self._function_of_radians()) is not None:
             steps = data.states, data.actions, data.next_states
-            return data._replace(rewards=call_reward(self.reward_function, *steps))
+            return data._replace(rewards=call_reward(function, *steps))
         goal = self._goal_reward()
         return data._replace(rewards=goal(data.next_states)) if goal else data
 
@@ -202,9 +225,9 @@ class Log(Layout, Environment):
 
     @cached_property
     def warnings(self) -> list[str]:
-        """Why the log may not show what an action does."""
+        """Why the log may be misread, or may not show what an action does."""
         causes = "the state" if len(self.action) == 1 else "the state and the other actions"
-        return [
+        return self._contents.warnings + [
             f"The action {name!r} is close to a function of {causes}, so the log hardly shows what "
             "another action would do. Log again with random changes added to it."
             for axis, name in enumerate(self.action)
@@ -212,8 +235,16 @@ class Log(Layout, Environment):
         ]
 
     def task_from(self, observations: Space, actions: Actions) -> Task:
-        reward = self._goal_reward(), True, self.reward_function
-        return Task(observations, actions, None, *reward, len(self.disturbances), self.feedthrough)
+        return Task(
+            observations,
+            actions,
+            reward=self._goal_reward(),
+            logged=True,
+            reward_function=self._function_of_radians(),
+            disturbances=len(self.disturbances),
+            feedthrough=self.feedthrough,
+            degrees=self.degrees,
+        )
 
     def is_available(self) -> bool:
         return False

@@ -2,7 +2,6 @@
 
 import re
 import statistics
-import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from typing import NamedTuple
 from torchkrl.envs.log.layout import Layout
 from torchkrl.envs.log.lines import NUMBER, cells_of, has_number, literal_cells, split_rows
 from torchkrl.errors import InputError, suggestion
+from torchkrl.labels import name_key
 
 SEPARATORS = (",", ";", "\t", "|", " ")
 # Every line up to here is ranked under every separator, which is too slow for a whole file.
@@ -36,10 +36,6 @@ def filled(cells: Sequence[str]) -> int:
     return max((index + 1 for index, cell in enumerate(cells) if cell), default=0)
 
 
-def _key(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", name).replace("_", " ").casefold().split())
-
-
 def _samples(lines: list[str], separator: str) -> dict[int, list[str]]:
     rows = enumerate((cells_of(line, separator) for line in lines), 1)
     return {row: cells for row, cells in rows if len(cells) > 1 and has_number(cells)}
@@ -53,7 +49,7 @@ def find_header(path: Path, lines: list[str], layout: Layout) -> Header:
     samples = {separator: _samples(lines, separator) for separator in separators}
     if layout.header is not True:
         return _supplied(path, samples, layout.header or [])
-    ranked = _ranked_headers(lines, samples, set(map(_key, layout.columns)))
+    ranked = _ranked_headers(lines, samples, set(map(name_key, layout.columns)))
     if (best := max(ranked, key=lambda pair: pair[0], default=None)) is None:
         raise InputError(f"{path} has no header. Add one, or {NAME_THEM}.")
     return _aligned(best[1], lines)
@@ -95,7 +91,7 @@ def _ranked_headers(
             width = len(literal_cells(line, separator))
             end, cells = next(split_rows(lines[start - 1 :], separator, width, start))
             names = [" ".join(cell.split()) for cell in cells]
-            keys = {_key(name) for name in (*names, COMMENT.sub("", names[0]))}
+            keys = {name_key(name) for name in (*names, COMMENT.sub("", names[0]))}
             if start > min(rows, default=start):  # Columns may be named 0, 1, 2, but data is not.
                 keys = {key for key in keys if not NUMBER.fullmatch(key)}
             near = len(wanted & (keys | {UNIT.sub("", key) for key in keys}))
@@ -129,13 +125,13 @@ def position(path: Path, header: Header, name: str) -> int:
     matches = [
         index
         for index, pair in enumerate(zip(names, header.names, strict=True))
-        if _key(name) in map(_key, pair)
+        if name_key(name) in map(name_key, pair)
     ]
     if len(matches) > 1:
         matches = [index for index in matches if header.names[index] == name] or matches
     place = f"{path}, row {header.end}" if header.end else f"{path}, by env.header"
     if not matches:
-        with_unit = [cell for cell in names if UNIT.sub("", _key(cell)) == _key(name)]
+        with_unit = [cell for cell in names if UNIT.sub("", name_key(cell)) == name_key(name)]
         hint = suggestion(with_unit[0] if with_unit else name, filter(None, names))
         if header.end:
             hint += f" If it is split wrongly, set env.separator. If it is no header, {NAME_THEM}."

@@ -24,6 +24,7 @@ class Layout:
     state: Sequence[str]
     action: Sequence[str]
     angles: Sequence[str] = ()
+    angle_unit: str = "radians"
     disturbances: Sequence[str] = ()
     reward: Any = None
     episode: str | None = None
@@ -51,6 +52,9 @@ class Layout:
             raise InputError("A column in env.disturbances is named twice. Name each once.")
         for name in self.angles:
             check_choice("state column in env.angles,", name, self.state)
+        check_choice("env.angle_unit", self.angle_unit, ["radians", "degrees"])
+        if self.degrees and not self.angles:
+            raise InputError("env.angle_unit is the unit of env.angles. Name those columns too.")
         if self.dt is not None:
             check_number("env.dt", self.dt, "(0, inf)")
             if self.time is None:
@@ -82,6 +86,10 @@ class Layout:
     def columns(self) -> list[str]:
         others = [name for name in (self.time, self.episode, self.terminal) if name is not None]
         return [*dict.fromkeys(self.measured + others)]
+
+    @property
+    def degrees(self) -> bool:
+        return self.angle_unit == "degrees"
 
     @property
     def angle_axes(self) -> list[int]:

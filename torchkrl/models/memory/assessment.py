@@ -32,6 +32,7 @@ class FreeRunErrors:
         widening: the factor on a run's variance with which 95% intervals cover 95% of those runs.
         example: the measured readings, the simulated ones and their deviation, in some long runs.
         rows: the row of each step of the example.
+        scales: the user's units for each of these, which have their angles in radians.
     """
 
     names: Sequence[str]
@@ -44,11 +45,12 @@ class FreeRunErrors:
     widening: Float[Tensor, "reading"]
     example: Float[Tensor, "kind=3 step reading"]
     rows: Tensor
+    scales: Float[Tensor, "reading"] | float = 1.0
 
     def summary(self) -> dict[str, object]:
         columns = {"rmse": self.model, "linear_rmse": self.linear, "constant_rmse": self.constant}
         return {"free_run_steps": self.steps} | {
-            f"free_run_{key}": dict(zip(self.names, rows[0].tolist(), strict=True))
+            f"free_run_{key}": dict(zip(self.names, (rows[0] * self.scales).tolist(), strict=True))
             for key, rows in columns.items()
         }
 
@@ -98,7 +100,9 @@ def assess(chosen: Chosen, test: Series | None = None) -> FreeRunErrors:
 def shortcomings(errors: FreeRunErrors, remembers: bool, simulates: bool) -> list[str]:
     """Warnings. Unless the model `simulates` for its user, feedback forgives its long runs."""
     said, counted = [], slice(0, 1 if simulates else 2)
-    ours, linear, constant = errors.model, errors.linear, errors.constant
+    ours, linear, constant = (
+        rows * errors.scales for rows in (errors.model, errors.linear, errors.constant)
+    )
     if simulates and errors.diverged:
         said.append(
             f"{errors.diverged:.0%} of the held-out free runs diverge. Unless the plant is "

@@ -86,7 +86,9 @@ class History:
         return selection.tested(model, self.series, rivals)
 
     def errors(self, chosen: selection.Chosen, test: Transitions | None = None) -> FreeRunErrors:
-        return assess(chosen, None if test is None else replace(self, data=test).series)
+        errors = assess(chosen, None if test is None else replace(self, data=test).series)
+        scales = self._plain.encoding.space.scales(self.task.degrees, errors.model.device)
+        return replace(errors, scales=scales)
 
     def in_states(self, model: Narx) -> Transitions:
         """Between the model's own states, but for steps whose past readings are unknown."""

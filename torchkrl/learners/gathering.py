@@ -9,6 +9,8 @@ from torch import Tensor
 from torchkrl.errors import InputError
 from torchkrl.learners.base import Learner
 from torchkrl.learners.excitation import Excitation
+from torchkrl.learners.model_learner import ModelLearner
+from torchkrl.learners.safety_filter import rows_of
 from torchkrl.policies.controller import Chosen, Controller, Observations, State, Values
 
 
@@ -21,6 +23,14 @@ class Gathering(Controller):
         self.greedy = learner.controller(0) if learner.feature_counts().any() else None
         self.steps: Excitation | None = None
         self.in_force: Tensor | None = None
+        self.earlier = (
+            rows_of(learner.data.replica(0)) if isinstance(learner, ModelLearner) else None
+        )
+
+    def initial_state(self, observations: Observations) -> State:
+        """A policy starts again after lost readings, and the steps then see the gap."""
+        self.steps = self.steps and replace(self.steps, age=0)
+        return super().initial_state(observations)
 
     def forward(self, observations: Observations) -> Chosen:
         (learner,), seen, self.clock = self.parts, observations[0], self.clock + 1
@@ -28,7 +38,7 @@ class Gathering(Controller):
             return learner.act(seen, self.clock)[None]
         if self.own is not None:
             return self.own()
-        steps = self.steps or Excitation.at(learner.task, seen[0], self.in_force)
+        steps = self.steps or Excitation.at(learner.task, seen[0], self.in_force, self.earlier)
         self.steps = steps.after(learner.task, seen[0], learner.streams, self.clock)
         return self.steps.action[None, None]
 

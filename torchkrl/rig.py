@@ -16,6 +16,7 @@ from torchkrl.envs.log.env import FEWEST_TRANSITIONS
 from torchkrl.errors import InputError, check_choice
 from torchkrl.learners import Learner
 from torchkrl.learners.gathering import Gathering
+from torchkrl.learners.retention import most_informative
 from torchkrl.objectives.settings import ObjectiveSettings
 from torchkrl.policies import Policy, PolicyStatus
 from torchkrl.spaces import Actions, Space
@@ -121,7 +122,9 @@ class Rig:
     @staticmethod
     def _within_limit(run: Run, data: Transitions) -> Transitions:
         most = run.learner.most_log_rows or run.learner.most_transitions
-        return in_stretches(data.map(lambda column: column.to(run.device)), int(min(most, 2**62)))
+        data, most = data.map(lambda column: column.to(run.device)), int(min(most, 2**62))
+        task = run.learner.task
+        return most_informative(task, data, most) if task.tracking else in_stretches(data, most)
 
     def _learn(self) -> None:
         """From every trial on disk that the run has not had. Then get ready for the next."""
@@ -160,11 +163,14 @@ class Rig:
         asked = self._policy._numbers("The controller's action", given, actions.names)
         return asked.clamp(*actions.bounds(asked.device))
 
+    def _check_open(self) -> None:
+        if self._ended or self._open.get(self.folder) is not self._trial:
+            raise InputError("This trial is over. Call end_trial again, or use the newer Rig.")
+
     def _record(self, observation: Any, reward: Any, applied: Any, disturbances: Any) -> tuple:
         """The readings as numbers, and what has to be added to the row before."""
         task, policy, rows = self._run.learner.task, self._policy, self._trial.rows
-        if self._ended or self._open.get(self.folder) is not self._trial:
-            raise InputError("This trial is over. Call end_trial again, or use the newer Rig.")
+        self._check_open()
         seen = policy._reading(observation, disturbances)[0, 0].tolist()
         if not rows:
             return seen, None
@@ -189,14 +195,20 @@ class Rig:
         disturbances: ArrayLike | None = None,
     ) -> np.ndarray:
         """As `Policy.step`. `reward` is that of the step before, so the first has none."""
-        seen, before = self._record(observation, reward, applied, disturbances)
+        self._check_open()
         self._observation, rows = observation, self._trial.rows
-        action = self._policy.step(
-            observation, setpoint, applied=applied, disturbances=disturbances
-        )
-        if before is not None:
-            rows[-1] = before
-        rows.append([*seen, *np.ravel(action).astype(float).tolist(), None, None])
+        try:
+            seen, before = self._record(observation, reward, applied, disturbances)
+            action = self._policy.step(
+                observation, setpoint, applied=applied, disturbances=disturbances
+            )
+            if before is not None:
+                rows[-1] = before
+            rows.append([*seen, *np.ravel(action).astype(float).tolist(), None, None])
+        except BaseException:
+            if rows:  # The plant may move on, so the rows on either side must not be paired.
+                rows.append([math.nan] * len(rows[-1]))
+            raise
         return action
 
     @torch.inference_mode(False)

@@ -16,7 +16,7 @@ from torchkrl.errors import InputError
 from torchkrl.learners.gp_report import Report, dropped_rows, summarise
 from torchkrl.learners.model_learner import ModelLearner
 from torchkrl.models.gp_dynamics import fit_dynamics
-from torchkrl.models.memory.assessment import shortcomings
+from torchkrl.models.memory.assessment import FreeRunErrors, shortcomings
 from torchkrl.models.memory.history import History
 from torchkrl.models.memory.narx import Narx
 from torchkrl.models.memory.selection import Chosen
@@ -56,7 +56,7 @@ class Identification(ModelLearner):
     def steps_per_update(self) -> int:
         return sys.maxsize
 
-    def identify(self, replica: int, observer: Observer, data: Transitions) -> Narx:
+    def identify(self, observer: Observer, data: Transitions) -> Chosen:
         history, plain = History(self.task, observer.space, data), None
         history.check(self.memory)
         # With several readings, a model that is refitted on runs can afford few centres.
@@ -65,13 +65,14 @@ class Identification(ModelLearner):
                 torch.arange(len(data.states), device=self.device) < self.most_transitions
             )
             plain = fit_dynamics(history.none.encoding, rows, self.model_points, True)
-        self._chosen[replica] = history.identify(self.memory, self.model_points, plain)
-        self.models[replica] = [observer, self._chosen[replica].model]
-        return self._chosen[replica].model
+        return history.identify(self.memory, self.model_points, plain)
+
+    def adopt(self, replica: int, observer: Observer, chosen: Chosen) -> None:
+        self._chosen[replica], self.models[replica] = chosen, [observer, chosen.model]
 
     def update(self, transitions: Transitions) -> None:
         for replica, observer, data in self.remember(transitions):
-            self.identify(replica, observer, data)
+            self.adopt(replica, observer, self.identify(observer, data))
 
     def learned(self, replica: int) -> tuple[Observer, Narx] | None:
         return self.models[replica] and tuple(self.models[replica])
@@ -86,12 +87,16 @@ class Identification(ModelLearner):
         counts = [len(each[1].gp.inputs) if each else 0 for each in self.models]
         return torch.tensor(counts, device=self.device)
 
-    def report(self, replica: int, held: HeldOut | None) -> Report:
+    def free_run_errors(self, replica: int, held: HeldOut | None) -> FreeRunErrors:
         (observer, model), rows = self.models[replica], self.data.replica(replica)
         history = History(self.task, observer.space, observer.transitions(without_outliers(rows)))
         chosen = self._chosen.pop(replica, None) or history.tested(model, search=True)
         apart = held and held.rest is None and observer.transitions(without_outliers(held.test))
-        errors = self.free_runs[replica] = history.errors(chosen, apart or None)
+        return history.errors(chosen, apart or None)
+
+    def report(self, replica: int, held: HeldOut | None) -> Report:
+        model, rows = self.models[replica][1], self.data.replica(replica)
+        errors = self.free_runs[replica] = self.free_run_errors(replica, held)
         said = dropped_rows(rows) + shortcomings(errors, self.memory != 0, self.offline)
         return Report(errors.names, len(model.gp.inputs), None, {}, said, errors, model.lags)
 

@@ -1,0 +1,110 @@
+"""Whether data supports a model to control with, and which of two models predicts better.
+
+Models are compared as an offset-free controller uses them: a filter first estimates the load, and
+the model then runs freely for a short while.
+"""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from torchkrl.envs import Task, Transitions
+from torchkrl.learners.feedback import unexplained_part
+from torchkrl.models.memory.assessment import BETTER
+from torchkrl.models.memory.free_run import Runs, step_responses
+from torchkrl.models.memory.kalman import KalmanFilter
+from torchkrl.models.memory.narx import Narx, Weights
+from torchkrl.models.memory.selection import NEGLIGIBLE, SHORT_RUN, Chosen
+from torchkrl.models.memory.series import Series
+
+# An action must move by this share of its range, beyond what the other columns account for.
+LEAST_MOVE = 0.002
+# Knowing the actions must bring the held-out error below this share of that without them.
+EXPLAINED = 0.8
+# A plant has changed if a model of its newest rows has at most this share of any other's error.
+FAR_BETTER = 0.6
+# The steps of a run that a comparison counts.
+STEPS = 30
+
+
+def unexcited(task: Task, data: Transitions) -> str | None:
+    """Why the rows cannot show what an action does, if so."""
+    low, high = task.actions.bounds(data.states.device)
+    columns = torch.cat([data.actions, data.states], 1)
+    for axis, name in enumerate(task.actions.names):
+        own, least = columns[:, axis, None], LEAST_MOVE * (high - low)[axis]
+        if own.max() - own.min() < least:
+            return f"The action {name!r} never moved"
+        if unexplained_part(own, torch.cat([columns[:, :axis], columns[:, axis + 1 :]], 1)) < least:
+            return f"The action {name!r} only moved in step with the readings or other actions"
+    return None
+
+
+def unexplained(task: Task, chosen: Chosen) -> str | None:
+    """Why the model is of no use for an output, if so. Short or whole runs may show a use."""
+    assert task.tracking is not None
+    runs, best, size = chosen.runs, chosen.best, task.actions.size
+    inputs = runs.series.inputs.clone()
+    inputs[:, :size] = inputs[:, :size].mean(0)
+    blind = runs._replace(series=runs.series._replace(inputs=inputs))
+    errors = [each.errors(best.model, best.by_fold)[0] for each in (runs, blind)]
+    errors.append(runs.series.offsets(runs.series)[runs.rows])
+    own, without, constant = (
+        torch.stack([runs.rmse(each), runs.rmse(each, SHORT_RUN)]) for each in errors
+    )
+    beats_constant, uses_actions = own < BETTER * constant, own < EXPLAINED * without
+    for dim in task.tracking.outputs:
+        name = task.observations.names[dim]
+        if not beats_constant[:, dim].any():
+            return f"The model predicts {name!r} no better than a constant does"
+        if not (beats_constant & uses_actions)[:, dim].any():
+            return f"The data does not show that the actions move {name!r}"
+    return None
+
+
+def _errors(runs: Runs, model: Narx, by_fold: Weights | None = None) -> Float[Tensor, "reading"]:
+    """The root mean square over runs with a constant load, which each run's warm-up estimates."""
+    series, lags = runs.series, model.lags
+    weights = None if by_fold is None else by_fold[runs.fold]
+    kalman, inputs = KalmanFilter(model, 0 * model.sensor), lags.effects(series.inputs)
+    size, count, first = lags.readings, lags.encoding.actions.size, runs.starts - runs.warm_up
+    states = lags.along(series)[0][first]
+    states[:, size : lags.measured] = 0
+    belief = kalman.start(states, 0 * states[:, :size], model.gp.target_scale.square())
+    predicted = []
+    for time in range(runs.warm_up + min(STEPS, runs.rows.shape[1])):
+        now, then = ((first + time + x).clamp(max=len(inputs) - 1) for x in (0, 1))
+        belief = kalman.predict(belief, inputs[now, :count], weights)
+        if time < runs.warm_up:
+            seen = torch.cat([series.readings[then], inputs[then, count:]], 1)
+            belief = kalman.correct(belief, seen)
+        else:
+            measured = slice(lags.uncertain, lags.uncertain + len(lags.disturbances))
+            belief.states[:, measured] = inputs[then, count:]
+            predicted.append(lags.wrapped(belief.states[:, :size] - series.readings[then]))
+    errors = runs.rmse(torch.stack(predicted, 1), STEPS).nan_to_num(torch.inf)
+    return errors.hypot(NEGLIGIBLE * runs.spread) + 1e-100
+
+
+def _ratio(errors: Float[Tensor, "reading"], others: Float[Tensor, "reading"]) -> float:
+    return float((errors / others).log().mean().exp())
+
+
+def beats(new: Chosen, old: Narx, share: float = BETTER) -> bool:
+    """On the same runs, each in a block of time that the new model's weights leave out."""
+    own = _errors(new.runs, new.best.model, new.best.by_fold)
+    return _ratio(own, _errors(new.runs, old)) < share
+
+
+def is_surprised(model: Narx, earlier: Series, newest: Series) -> bool:
+    """Whether it predicts a reading far better in the earlier rows than in the newest."""
+    before, now = (_errors(Runs.of(series, 1), model) for series in (earlier, newest))
+    return bool((before < FAR_BETTER * now).any())
+
+
+def is_reversed(new: Narx, old: Narx, seen: Float[Tensor, "observed"]) -> bool:
+    """Whether the two disagree on which way an action pushes the readings from there."""
+    steps = max(old.lags.dead_times) + STEPS
+    own, other = (step_responses(model, seen, steps)[0] for model in (new, old))
+    agreement = own * other / (other.square().mean((0, 1)) + 1e-100)
+    return bool((agreement.sum((1, 2)) < 0).any())

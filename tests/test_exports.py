@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -57,6 +58,13 @@ def heater():
     """Temperatures of 30 to 70 for a goal of 50, and a damper's angle."""
     states = np.random.default_rng(0).uniform([30, -1], [70, 1], (500, 2))
     return Teacher(lambda x: 50 + 2 * (50 - x[..., 0]) + 8 * x[..., 1].sin(), states, [1]).shrunk()
+
+
+def test_a_table_in_c_takes_its_angle_in_degrees(heater, tmp_path):
+    in_degrees = Policy(heater.controller, replace(heater.task, degrees=True), heater.device)
+    points = np.array([[45, -0.7], [55, 0.9], [50, 2 * np.pi - 0.5]])
+    actions = RUNNERS["c"](written(in_degrees, "c", tmp_path), points * [1, 180 / np.pi], 1)
+    np.testing.assert_allclose(actions, heater.predict(points)[0], 1e-6)
 
 
 def assert_nan_just_for_bad_readings(path, kind, good, outputs):

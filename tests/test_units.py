@@ -125,26 +125,34 @@ def test_a_model_in_degrees_is_the_one_in_radians(hurry, tmp_path):
     same(*(np.hstack(env.step([0.3])[:2]) for env in envs))
 
 
-@pytest.mark.parametrize("kind", ["torch", pytest.param("onnx", marks=pytest.mark.slow)])
-def test_a_tracker_and_its_export_take_degrees(kind, hurry, tmp_path):
+def autopilot(folder):
+    objective = Track(setpoint=30, limits={"heading": [-60, 60]})
+    log = ship(folder / "log.csv", "degrees")
+    return torchkrl.train(GPMPC(memory=0), log, objective=objective, out=folder / "run", **QUIET)
+
+
+def settled(act, heading):
+    for _ in range(40):
+        heading = (heading + np.degrees(0.5) * act(heading)) % 360
+    return heading
+
+
+def test_a_tracker_takes_readings_setpoints_and_limits_in_degrees(hurry, tmp_path):
     hurry()
-    objective, folder = Track(setpoint=30, limits={"heading": [-60, 60]}), tmp_path / "run"
-    log = ship(tmp_path / "log.csv", "degrees")
-    torchkrl.train(GPMPC(memory=0), log, objective=objective, out=folder, **QUIET)
-    policy, path = torchkrl.load(folder), tmp_path / f"p.{SUFFIXES[kind]}"
-
-    def settled(act, heading):
-        for _ in range(40):
-            heading = (heading + np.degrees(0.5) * act(heading)) % 360
-        return heading
-
+    policy = torchkrl.load(autopilot(tmp_path).folder)
     assert settled(lambda now: policy.step([now])[0], 340) == pytest.approx(30, abs=0.5)
     assert settled(lambda now: policy.step([now], 330)[0], 30) == pytest.approx(330, abs=0.5)
     assert policy.status == PolicyStatus.SOUND
     policy.step([61.0])
     assert policy.status == PolicyStatus.PAST_LIMIT
 
-    torchkrl.export_policy(folder, kind, path)
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["torch", "onnx"])
+def test_an_exported_tracker_takes_degrees(kind, hurry, tmp_path):
+    hurry()
+    path = tmp_path / f"p.{SUFFIXES[kind]}"
+    torchkrl.export_policy(autopilot(tmp_path).folder, kind, path)
     if kind == "torch":
         program = torch.export.load(path)
         size, module = program.example_inputs[0][2].shape[1], program.module()
@@ -244,3 +252,21 @@ def test_a_reward_function_and_the_exports_take_degrees(exports, hurry, tmp_path
         torchkrl.export_policy(tmp_path / "run", kind, path, max_features=features)
         np.testing.assert_allclose(RUNNERS[kind](path, points, 1)[:, 0], [1, 1, 0, -1], atol=0.25)
         assert kind != "c" or "observation[0]: heading, in degrees" in path.read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("learner", [LEARNER, GPMPC(memory=0)], ids=lambda each: each.name)
+def test_the_planners_figures_are_in_degrees(learner, hurry, tmp_path):
+    hurry()
+    path = ship(tmp_path / "log.csv", "degrees").path[0]
+    pd.read_csv(path).assign(rate=lambda rows: rows.rudder.shift(fill_value=0)).to_csv(path)
+    columns = {"state": ["heading", "rate"], "angles": "heading", "action": "rudder"}
+    log = Log(path=path, **columns, angle_unit="degrees", goal=[40, 0], tolerance=[30, 9])
+    drawn = dict(figures(torchkrl.train(learner, log, **QUIET)))
+    if isinstance(learner, GPMPC):
+        happened, plan = (line.get_ydata() for line in drawn["trial"].axes[0].lines[:2])
+        np.testing.assert_allclose(happened, pd.read_csv(path).heading[:-1])
+        assert abs(plan[-1] - 40) < 15
+    else:
+        for name in ("value_and_policy", "value_by_iteration", "transitions"):
+            assert 300 < np.ptp(drawn[name].axes[0].get_xlim()) < 420

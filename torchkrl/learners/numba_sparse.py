@@ -12,7 +12,7 @@ from torchkrl import numba_cache, numba_math
 from torchkrl.kernels import KernelExpansion, numba_gaussians
 from torchkrl.kernels.expansion import SHARED
 from torchkrl.kernels.numba_gaussians import Metric, bind
-from torchkrl.lasso.egd import STEPS_PER_RANK
+from torchkrl.lasso import egd
 from torchkrl.lasso.numba_backend import descend_slice
 from torchkrl.lasso.problem import SOLVED, Problems, Solutions
 from torchkrl.learners import numba_td
@@ -64,7 +64,7 @@ def descend(
         rule.lambda_ratio,
         rule.residual_ratio,
         count,
-        STEPS_PER_RANK * (min(rows, count) + 1),
+        egd.STEPS_PER_RANK * (min(rows, count) + 1),
         count > 0,  # For a literal True, the descent would be compiled again.
         np.inf,
     )
@@ -125,7 +125,7 @@ def _grow(
 
 
 LASSO = [module for name, module in sorted(sys.modules.items()) if "torchkrl.lasso.numba_" in name]
-USES = [numba_math, numba_gaussians, numba_td, sys.modules[Problems.__module__], *LASSO]
+USES = [numba_math, numba_gaussians, numba_td, egd, sys.modules[Problems.__module__], *LASSO]
 grow_slice = numba_cache.cached(compiled, _grow, uses=USES)
 
 

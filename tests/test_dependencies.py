@@ -1,6 +1,7 @@
 """Habits of torch, Lightning and make that training has to allow for."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from rigs import Slider
 import torchkrl
 from torchkrl import GPMPC, GPOnline, GPPolicyIteration, InputError, KernelQ
 from torchkrl.gp.regression import solve_each
-from torchkrl.parallel import WORKERS, Workers
+from torchkrl.parallel import WORKERS, Workers, one_thread
 
 ONLINE = GPOnline(**SMALL_GP, update_steps=10, gamma=0.9)
 
@@ -59,6 +60,20 @@ def test_jobs_move_to_workers_once_that_pays_and_keep_to_one_thread(two_threads)
         expected = [(*each, 1, False) for each in zip(names, at_home, strict=True)]
         assert Workers(start_seconds).starmap(job, names) == expected
     assert torch.get_num_threads() == 2
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="This torch has no MKL.")
+def test_one_thread_holds_for_mkl_too(two_threads):
+    def threads():
+        return int(
+            re.search(r"mkl_get_max_threads\(\) : (\d+)", torch.__config__.parallel_info())[1]
+        )
+
+    with one_thread():
+        with one_thread():
+            assert threads() == 1
+        assert threads() == 1
+    assert threads() == 2
 
 
 def test_a_policy_acts_on_one_thread_unless_it_has_a_batch(two_threads):

@@ -1,7 +1,11 @@
 """How work is shared among the processor's cores."""
 
+import ctypes
+import logging
+import signal
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -22,18 +26,37 @@ def _openmp() -> Any:
     return ThreadpoolController().select(user_api="openmp")
 
 
+@cache
+def _mkl() -> Callable[[int], int]:
+    """It sets MKL's threads for the calling thread, and returns the setting that it replaces.
+
+    torch has MKL linked in, where threadpoolctl does not find it. Its builds for ARM have none.
+    """
+    return getattr(ctypes.CDLL(torch._C.__file__), "MKL_Set_Num_Threads_Local", lambda threads: 0)
+
+
 @contextmanager
 def one_thread() -> Iterator[None]:
     """Within it, torch uses the calling thread alone."""
     torch.get_num_threads()  # A thread's first call would undo the limit.
-    with _openmp().limit(limits=1):
-        yield
+    before = _mkl()(1)
+    try:
+        with _openmp().limit(limits=1):
+            yield
+    finally:
+        _mkl()(before)
 
 
 def alone(job: Callable[..., T], *arguments: Any) -> T:
     """`job` without gradients, and on one thread, so that it rounds alike wherever it runs."""
     with torch.no_grad(), one_thread():
         return job(*arguments)
+
+
+def _ignore_signals() -> None:
+    """Ctrl-C and Slurm signal the workers too, whose results the parent needs before it saves."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
 
 
 @dataclass
@@ -57,8 +80,13 @@ class Workers:
             from joblib import Parallel, cpu_count, delayed
 
             # Unlike multiprocessing, loky does not run the user's script again in each worker.
-            pool = Parallel(min(workers, cpu_count()), backend="loky", max_nbytes=None)
-            done += pool(delayed(alone)(job, *each) for each in waiting)
+            count = min(workers, cpu_count())
+            pool = Parallel(count, backend="loky", max_nbytes=None, initializer=_ignore_signals)
+            try:
+                done += pool(delayed(alone)(job, *each) for each in waiting)
+            except BrokenExecutor:  # A worker that is still starting cannot ignore a signal.
+                logging.getLogger(__name__).warning("A worker was lost, so its jobs run here.")
+                done += [alone(job, *each) for each in waiting]
         return done
 
 

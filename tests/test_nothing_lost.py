@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from gymnasium import spaces
 from rigs import Slider
 
 import torchkrl
-from torchkrl import GPOnline, GPPolicyIteration, InputError, KernelQ, Log
+from torchkrl import GPOnline, GPPolicyIteration, InputError, KernelQ, Log, TorchKRLError
 
 ONLINE = GPOnline(**SMALL_GP, update_steps=10, gamma=0.9)
 OFFLINE = GPPolicyIteration(**SMALL_GP, gamma=0.9)
@@ -172,6 +173,67 @@ def test_episodes_of_unknown_length_stop_at_the_limit(monkeypatch):
     assert summary["transitions"] == [100]
     assert "at the limit of 100" in summary["warnings"][0]
     assert train(KernelQ(), "CartPole-v1", episodes=2).summary["warnings"] == []
+
+
+@pytest.fixture
+def held(monkeypatch):
+    """The names of files that Excel has open, which Windows lets nobody else change."""
+    names = set()
+
+    def deny(method, target):
+        real = getattr(Path, method)
+
+        def denied(*arguments, **options):
+            if (path := target(*arguments)) and path.name in names and path.exists():
+                raise PermissionError(13, "Permission denied")
+            return real(*arguments, **options)
+
+        monkeypatch.setattr(Path, method, denied)
+
+    deny("replace", lambda source, path: path)
+    deny("unlink", lambda path: path)
+    deny("open", lambda path, mode="r", *_: mode[0] in "aw" and path)
+    return names
+
+
+def rows_in(path):
+    with path.open() as file:
+        return list(csv.DictReader(file))
+
+
+def test_training_goes_on_while_its_tables_are_open_elsewhere(held, tmp_path, caplog):
+    settings = {"transitions": 10, "write_log": True, "eval_every": 1}
+    train(KernelQ(update_steps=10), Slider(), out=tmp_path, **settings)
+    held |= {"metrics.csv", "transitions.csv", "summary.json"}
+    assert torchkrl.resume(tmp_path, env=Slider(), transitions=30).summary["transitions"] == [30]
+    assert caplog.text.count("Close any program that has it open") == 3
+    assert "space" not in caplog.text
+    held.clear()
+    torchkrl.resume(tmp_path, env=Slider())
+    assert [row["transitions"] for row in rows_in(tmp_path / "metrics.csv")] == ["10", "20", "30"]
+    assert sum(bool(row["reward"]) for row in rows_in(tmp_path / "transitions.csv")) == 30
+    assert json.loads((tmp_path / "summary.json").read_text())["transitions"] == [30]
+    assert not list(tmp_path.glob("*.partial"))
+
+
+def test_the_metrics_catch_up_once_their_file_is_closed(held, tmp_path):
+    class Watched(Slider):
+        def step(self, action):
+            (held.add if 10 <= self.steps < 20 else held.discard)("metrics.csv")
+            return super().step(action)
+
+    train(KernelQ(update_steps=10), Watched(), transitions=30, eval_every=1, out=tmp_path)
+    assert [row["transitions"] for row in rows_in(tmp_path / "metrics.csv")] == ["10", "20", "30"]
+
+
+def test_a_checkpoint_that_cannot_take_its_place_is_kept(held, tmp_path):
+    held.add("last.ckpt")
+    with pytest.raises(TorchKRLError, match=r"Close any program.*\.last\.ckpt\.partial"):
+        train(KernelQ(), Slider(), transitions=20, out=tmp_path)
+    held.clear()
+    (tmp_path / "checkpoints/.last.ckpt.partial").replace(tmp_path / "checkpoints/last.ckpt")
+    rig = Slider()
+    assert (torchkrl.resume(tmp_path, env=rig).summary["transitions"], rig.steps) == ([20], 0)
 
 
 PREEMPTED = """

@@ -79,7 +79,10 @@ def main() -> None:
     except TorchKRLError as error:
         sys.exit(f"torchkrl: {error}")
     except OSError as error:
-        sys.exit(f"torchkrl: {error}. Check the path, its permissions and the free space.")
+        sys.exit(
+            f"torchkrl: {error}. Check the path, its permissions and the free space, and that no "
+            "other program has the file open."
+        )
     except KeyboardInterrupt as stop:
         print(f"torchkrl: {str(stop) or 'Stopped.'}", file=sys.stderr)
         sys.exit(128 + getattr(stop, "number", 2))

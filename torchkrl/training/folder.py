@@ -17,12 +17,21 @@ METRICS = "metrics.csv"
 SUMMARY = "summary.json"
 
 
+class WriteDenied(TorchKRLError):
+    """A file is read-only or, on Windows, open in another program."""
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Make the parent folder, and explain a failure to write."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
+    except PermissionError as error:
+        raise WriteDenied(
+            f"Cannot write {path}: {error.strerror or error}. Close any program that has it open, "
+            "such as Excel, and check that you may write there."
+        ) from error
     except OSError as error:
         raise TorchKRLError(
             f"Cannot write {path}: {error.strerror or error}. Free some space or choose a folder "
@@ -31,6 +40,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """If `path` may not be replaced, the content stays beside it until the next write."""
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         try:
@@ -38,16 +48,22 @@ def write_atomically(path: Path, content: bytes) -> None:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
+        except BaseException:
             partial.unlink(missing_ok=True)
+            raise
+    try:
+        with writing(path):
+            partial.replace(path)
+    except TorchKRLError as error:
+        error.args = (f"{error} Its new content is in {partial}, which you can rename.",)
+        raise
 
 
 def refuse_occupied(folder: Path) -> None:
     if any(os.path.exists(folder / name) for name in (LAST, METRICS, SUMMARY)):
         raise InputError(
             f"{folder} already holds a run. Continue it with `torchkrl resume {folder}`, "
-            "or choose another folder."
+            "or with `Rig.open` if it is a Rig's, or choose another folder."
         )
 
 
@@ -62,8 +78,8 @@ def claimed(folder: Path, *, new: bool) -> Iterator[None]:
             lock.acquire()
         except Timeout:
             raise InputError(
-                f"Another process is training in {folder}. Wait for it and then use "
-                "`torchkrl resume`, or choose another folder."
+                f"Another process is training in {folder}. Wait for it and then continue the "
+                "run, or choose another folder."
             ) from None
     try:
         if new:

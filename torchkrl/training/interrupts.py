@@ -4,6 +4,8 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
+from typing import Any
 
 
 class Interrupted(KeyboardInterrupt):
@@ -14,27 +16,43 @@ class Interrupted(KeyboardInterrupt):
         self.number = number
 
 
-@contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Yield a list that receives the first signal. A second one acts at once."""
-    received: list[int] = []
+def _is_users(handler: Any) -> bool:
+    return callable(handler) and handler is not signal.default_int_handler
 
-    def note(number: int, frame: object) -> None:
+
+def _must_stay(handler: Any) -> bool:
+    # None stands for that of a program that embeds Python, and could not be put back.
+    # Slurm sends SIGTERM ahead of the signal on which submitit queues a preempted job again.
+    return handler is None or getattr(handler, "__module__", "").startswith("submitit.")
+
+
+@contextmanager
+def deferred_signals(leave_users: bool = False) -> Iterator[list[int]]:
+    """Yield a list that receives the first signal. A second one acts at once.
+
+    A handler of the user's own is called on the way out. With `leave_users`, it stays in place.
+    """
+    received: list[int] = []
+    frames: dict[int, FrameType | None] = {}
+
+    def note(number: int, frame: FrameType | None) -> None:
+        frames[number] = frame
         if received:
             raise Interrupted(number, "Stopped at once. The last checkpoint, if any, is whole.")
         received.append(number)
 
     # Python lets only the main thread handle signals.
     in_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
-    # Slurm sends SIGTERM ahead of the signal on which submitit queues a preempted job again.
-    previous = {
-        number: signal.signal(number, note)
-        for number in numbers
-        if not getattr(signal.getsignal(number), "__module__", "").startswith("submitit.")
-    }
+    previous: dict[int, Any] = {}
+    for each in (signal.SIGINT, signal.SIGTERM) if in_main else ():
+        handler = signal.getsignal(each)
+        if not (_must_stay(handler) or (leave_users and _is_users(handler))):
+            previous[each] = signal.signal(each, note)
     try:
         yield received
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+        for number, frame in frames.items():
+            if _is_users(previous[number]):
+                previous[number](number, frame)

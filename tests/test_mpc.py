@@ -14,17 +14,21 @@ from test_planners import dynamic_programming, true_mdp
 import torchkrl
 from benchmarks.machines import BlackBox, Crane
 from torchkrl import GPMPC, Actions, Gym, InputError, Log, Pendulum, Reward, Simulator, Space
-from torchkrl.envs.rewards import QuadraticReward
+from torchkrl.envs.rewards import GaussianReward, QuadraticReward
 from torchkrl.models.encoding import Encoding
-from torchkrl.models.gp_dynamics import fit_dynamics, without_jolts
+from torchkrl.models.gp_dynamics import GPDynamics, fit_dynamics, without_jolts
+from torchkrl.models.memory.kalman import KalmanFilter
+from torchkrl.models.memory.narx import Narx
+from torchkrl.models.observer import Observer
 from torchkrl.objectives.objective import Objective
-from torchkrl.objectives.termination import fit_quadric_sets
-from torchkrl.planners.base import MDP
+from torchkrl.objectives.termination import HalfSpaces, TerminalVote, fit_quadric_sets
+from torchkrl.planners.base import MDP, Penalty
 from torchkrl.planners.trajectory import torch_backend
 from torchkrl.planners.trajectory.design import design
 from torchkrl.planners.trajectory.expansion import Expansion
 from torchkrl.planners.trajectory.numba_backend import Compiled
 from torchkrl.planners.trajectory.problem import Plan
+from torchkrl.policies.agent import Agent
 from torchkrl.streams import Streams
 
 CPU, STREAMS = torch.device("cpu"), Streams.seeded(0, 1)
@@ -112,6 +116,138 @@ def test_the_two_back_ends_agree(env, settings, hurry):
         theirs, expected = torch_backend.optimise(problem, starts, plan, iterations)
         torch.testing.assert_close(costs, expected, rtol=tolerance, atol=tolerance)
         torch.testing.assert_close(ours.actions, theirs.actions, rtol=0, atol=100 * tolerance)
+
+
+@dataclass(eq=False)
+class Line(Simulator):
+    observations = Space("x", [-3], [3])
+    actions = Actions("u", [-1], [1])
+    state_reward = QuadraticReward([2], [3])
+
+    def move(self, states, actions):
+        return states + 0.5 * actions
+
+
+@pytest.fixture(scope="module")
+def line():
+    """A learned model with its true objective, and its data."""
+    env = Line()
+    data = env.sample(STREAMS, 60).replica(0)
+    dynamics = fit_dynamics(Encoding(*env.spaces()), data, 30)
+    return MDP(dynamics, Objective(env.observations, env.state_reward), 0.95), data
+
+
+def path_of(mdp, data):
+    planner = design(mdp, data, repeat=1, horizon=6)
+    return mdp.rollout(planner.policy(), torch.zeros(1, 1).double(), 7)[0].states.flatten()
+
+
+class Reversed(GPDynamics):
+    def move(self, states, actions):
+        return super().move(states, -actions)
+
+
+class ReversedWithMemory(Narx):
+    def move(self, states, actions):
+        return super().move(states, -actions)
+
+
+class Mirrored(QuadraticReward):
+    def expected(self, mean, variance):
+        return super().expected(-mean, variance)
+
+
+def test_a_subclass_own_move_or_reward_is_planned_with(line):
+    mdp, data = line
+    plain, remembering = mdp.dynamics, Narx.of(mdp.dynamics)
+    for changes, end in (
+        ({"dynamics": Reversed(plain.encoding, plain.gp)}, 2),
+        ({"dynamics": ReversedWithMemory(**vars(remembering))}, 2),
+        ({"objective": replace(mdp.objective, reward=Mirrored([2], [3]))}, -2),
+    ):
+        assert path_of(replace(mdp, **changes), data)[-1] == pytest.approx(end, abs=0.1)
+    assert isinstance(design(mdp, data)._backend, Compiled)
+
+
+@pytest.mark.parametrize(
+    ("side", "least", "most"), [((0, 1.0, 1.5, -50.0), -1, 1.5), ((0, -1.0, 1.5, 50.0), -3, -1.5)]
+)
+def test_a_terminal_side_is_shunned_or_sought_as_it_pays(side, least, most, line):
+    mdp, data = line
+    objective = replace(mdp.objective, terminal_sets=[HalfSpaces.of([side], data.states)])
+    path = path_of(replace(mdp, objective=objective), data)
+    assert least <= path[path.abs().argmax()] < most
+
+
+def test_what_a_trajectory_cannot_honour_is_refused(line):
+    class Taxed(Objective):
+        def __call__(self, states, actions, after):
+            outcome = super().__call__(states, actions, after)
+            return outcome._replace(reward=outcome.reward - actions[:, 0].abs())
+
+    mdp, data = line
+    ones, objective = torch.ones(1).double(), mdp.objective
+    vote = TerminalVote(ones[None], ones, -ones, ones, [])
+    for name, changes in {
+        "Penalty": {"penalty": Penalty(objective.space, ones, 1.0, -1.0)},
+        "TerminalVote": {"objective": replace(objective, terminal_sets=[vote])},
+        "Taxed": {"objective": Taxed(objective.space, objective.reward)},
+    }.items():
+        with pytest.raises(InputError, match=f"cannot honour this {name}"):
+            design(replace(mdp, **changes), data)
+    env = Pendulum()
+    data, mdp = env.sample(STREAMS, 20).replica(0), true_mdp(env, 0.9)
+    sides = [HalfSpaces.of([(0, 1.0, 2.0, 0.0)], data.states)]
+    with pytest.raises(InputError, match="side on the angle 'angle'"):
+        design(replace(mdp, objective=replace(mdp.objective, terminal_sets=sides)), data)
+
+
+@dataclass(eq=False)
+class Oven(Simulator):
+    """It is sampled from 20 to 33 degrees."""
+
+    observations = Space("T", [20], [33])
+    actions = Actions("u", [0], [100])
+    state_reward = GaussianReward([50], [5])
+
+    def move(self, states, actions):
+        return states + (20 + 0.8 * actions - states) / 15
+
+
+@pytest.fixture(scope="module")
+def oven():
+    """Its model, and the steps that end within the range."""
+    env = Oven()
+    data = env.sample(STREAMS, 60).replica(0)
+    data = data.rows(data.next_states[:, 0] < 33)
+    return fit_dynamics(Encoding(*env.spaces()), data, 30), data
+
+
+def heat(oven, reward, limit, load, top=np.inf, filtered=False):
+    """The last temperature and power, where the readings are declared to end at `top`."""
+    (dynamics, data), space = oven, Space("T", [-np.inf], [top])
+    dynamics = replace(dynamics, encoding=Encoding(space, Oven.actions))
+    mdp = MDP(dynamics, Objective(space, reward), 0.99)
+    planner = design(mdp, data, limits=Space("T", [-np.inf], [limit]))
+    kalman = KalmanFilter(Narx.of(dynamics), epistemic=True) if filtered else None
+    agent, seen = Agent(Observer(space, []), planner, kalman), torch.full((1, 1), 30.0).double()
+    memory = agent.initial_state(seen)
+    for _ in range(80):
+        power, memory = agent.advance(seen, memory)
+        seen = Oven().move(seen, power) + load / 15
+    return seen.item(), power.item()
+
+
+@pytest.mark.parametrize("filtered", [False, True])
+@pytest.mark.parametrize("top", [np.inf, 55, 50])
+def test_a_limit_beyond_the_data_acts_on_the_real_reading(top, filtered, oven):
+    assert 48 < heat(oven, Oven.state_reward, 55, 25, top, filtered)[0] < 55
+    # This load alone holds the oven at 65 degrees.
+    assert heat(oven, Oven.state_reward, 55, 45, top, filtered) == pytest.approx((65, 0), abs=0.3)
+
+
+def test_a_limit_outweighs_a_goal_that_the_data_never_neared(oven):
+    assert 43 < heat(oven, GaussianReward([50], [3]), 45, 0)[0] <= 45
 
 
 def test_a_quadric_finds_the_height_of_two_links():

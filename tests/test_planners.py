@@ -70,3 +70,20 @@ def test_a_fitted_model_is_planned_in_again_for_a_new_goal():
         assert planner.mdp.dynamics is mdp.dynamics
         path, *_ = true_mdp(env, 0.8).rollout(planner.policy(), env.evaluation_starts(1, CPU), 20)
         assert path.states[-1, 0].tolist() == pytest.approx([goal, 0], abs=0.05)
+
+
+def test_a_subclass_own_reward_and_end_outrank_the_closed_forms_that_it_inherits(hurry):
+    class Leftwards(ParkOnHill):
+        def reward(self, states, actions, next_states):
+            return -next_states[..., 0]
+
+        def terminal(self, states):
+            return states[..., 0] > 0.5
+
+    hurry()
+    settings = {"transitions": 100, "eval_episodes": 0, "progress": False}
+    run = torchkrl.train(GPPolicyIteration(), Leftwards(), **settings)
+    states = torch.tensor([[-0.5, 0.0], [0.8, 0.0]]).double()
+    outcome = run.learner.agents[0].planner.mdp(states, 0 * states[:, :1])
+    assert outcome.reward[0].item() == pytest.approx(0.5, abs=0.1)
+    assert outcome.survival.tolist() == pytest.approx([1, 0], abs=0.01)

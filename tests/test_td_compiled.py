@@ -118,6 +118,17 @@ def test_what_a_user_overrides_is_obeyed(learner, env):
     assert abs(own.abs().sum() / plain.abs().sum() - 1) > 0.01
 
 
+def test_a_lookahead_of_the_users_own_is_the_one_evaluated():
+    class Idle(Lookahead):
+        def forward(self, observations):
+            return 0 * observations[..., :1]
+
+    greedy, cpu = train(KernelTD()).learner.controller(), torch.device("cpu")
+    idle = Idle(greedy.model, greedy.values, greedy.options, greedy.gamma, compiled=True)
+    paths = (Pendulum().rollout(act, 2, 3, cpu).states for act in (idle, idle.forward))
+    torch.testing.assert_close(*paths)
+
+
 def test_built_in_parts_take_no_step_in_torch_unless_the_plant_is_another():
     with mock.patch.object(Lookahead, "forward", side_effect=LookupError):
         run = train(KernelTD())

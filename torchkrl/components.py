@@ -13,6 +13,24 @@ UNSTORED = {"stored": False}
 _CLASSES: dict[str, type["Component"]] = {}
 
 
+def is_built_in(part: object) -> bool:
+    """Whether this is of one of torchkrl's own classes, with no method replaced on the object.
+
+    Only then may code that has its own copy of the part's mathematics stand in for it.
+    """
+    kind = type(part)
+    replaced = any(callable(getattr(kind, name, None)) for name in vars(part))
+    return kind.__module__.startswith("torchkrl.") and not replaced
+
+
+def overrides(part: object, method: str, shortcut: str) -> bool:
+    """Whether `method` was redefined after `shortcut`, the attribute that stood for it, was set."""
+    for owner in (part, *type(part).__mro__):
+        if shortcut in vars(owner) or method in vars(owner):
+            return shortcut not in vars(owner)
+    return False
+
+
 @dataclasses.dataclass(eq=False)
 class Component:
     """A dataclass whose fields are its settings. Defining one enters it in the table by `name`."""
@@ -31,10 +49,8 @@ class Component:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def is_unchanged(self) -> bool:
-        """Whether this is one of torchkrl's own classes, with no method replaced on the object."""
-        kind = type(self)
-        replaced = any(callable(getattr(kind, name, None)) for name in vars(self))
-        return kind.__module__.startswith("torchkrl.") and not replaced
+        """Whether a compiled loop may stand in for it."""
+        return is_built_in(self)
 
     def spec(self) -> dict[str, Any]:
         """What `rebuild` needs, in types that `torch.load(weights_only=True)` accepts."""

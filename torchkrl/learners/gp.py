@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from torchkrl.components import overrides
 from torchkrl.envs import Transitions
 from torchkrl.envs.base import HeldOut
 from torchkrl.envs.rewards import call_reward, goal_of, widened
@@ -64,7 +65,9 @@ class GPLearner(ModelLearner):
         model = self.task.model
         own = model.discount if model is not None and model.discount < 1 else LONG_HORIZON
         self.discount = float(own if self.gamma is None else self.gamma)
-        self.fenced = model is not None and model.fenced
+        # A subclass's own method outranks the closed form that it inherits, and so is learned.
+        self.fenced = bool(model and model.fenced and not overrides(model, "terminal", "fenced"))
+        self.own_reward = bool(model and overrides(model, "reward", "state_reward"))
         self.agents: list[Agent | None] = [None] * self.replicas
         self.errors: ModelErrors | None = None  # Of replica 0, once the run has finished.
 
@@ -147,7 +150,7 @@ class GPLearner(ModelLearner):
         """Learn whichever of the reward and the terminal sets the task does not state."""
         task, encoding = self.task, Encoding(*dynamics.spaces())
         space, sets = encoding.space, self.fit_terminal_sets(encoding.space, data)
-        if task.reward is not None and self.reward == "auto":
+        if task.reward is not None and self.reward == "auto" and not self.own_reward:
             goal = observer.goal_in_states(task.reward)
             return Objective(space, widened(goal, space.size - observer.space.size), sets)
         rows, old = data.rows(unless_rare(~data.terminated)), previous and previous.reward

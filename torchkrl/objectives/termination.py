@@ -10,9 +10,10 @@ from torch.nn.functional import pad
 
 from torchkrl.dynamics import Numbers, States
 from torchkrl.envs import Transitions
+from torchkrl.errors import InputError
 from torchkrl.gp.subsets import informative_rows
 from torchkrl.records import record
-from torchkrl.spaces import Space, embed_angles, varying, wrap_axes
+from torchkrl.spaces import Space, embed_angles, embedded_dims, varying, wrap_axes
 
 # The reach of a vote, in standard deviations of the states.
 VOTE_WIDTH = 0.2
@@ -118,6 +119,29 @@ def fit_quadric_sets(data: Transitions, space: Space, gamma: float) -> list[Any]
         form = z.new_zeros(z.shape[1], z.shape[1]).index_put((rows, columns), slopes)
         form = (form + form.T) / 2 * TYPICAL_LEVEL / typical
         reward = float(data.rewards[ended].mean())
+        sets.append(QuadricSet(list(space.angles), mean, scale, form, reward))
+    return sets
+
+
+def as_quadric_sets(sides: HalfSpaces, states: States, space: Space) -> list[QuadricSet]:
+    """A set for each side, with the slope that a fitted one would have among these states."""
+    points = embed_angles(states, space.angles)
+    mean, scale = points.mean(0), points.std(0, correction=0).where(varying(points), 1.0)
+    columns = (part.tolist() for part in (sides.signs, sides.limits, sides.rewards))
+    sets = []
+    for dim, sign, limit, reward in zip(sides.dims, *columns, strict=True):
+        if limit >= (math.pi if dim in space.angles else math.inf):
+            continue  # No state lies beyond it.
+        if dim in space.angles:
+            raise InputError(
+                f"A trajectory cannot be planned with a terminal side on the angle "
+                f"{space.names[dim]!r}. Give a QuadricSet of its cosine and sine."
+            )
+        column = embedded_dims(space.size, space.angles).index(dim)
+        form = mean.new_zeros(1 + len(mean), 1 + len(mean))
+        form[0, 0] = (sign * mean[column] - limit) / scale[column]
+        form[0, 1 + column] = form[1 + column, 0] = sign / 2
+        form *= TYPICAL_LEVEL / form[0, 0].abs().clamp(min=1.0)
         sets.append(QuadricSet(list(space.angles), mean, scale, form, reward))
     return sets
 

@@ -94,6 +94,10 @@ class Planner(ABC):
     def region(self) -> tuple[Space, States]:
         """A finite box in which it plans, and the points there that it is built on."""
 
+    def clamped(self, states: States) -> States:
+        """The states that it plans from. One far from the data counts as the nearest known one."""
+        return self.region()[0].clamped(states)
+
     @abstractmethod
     def is_outside(self, states: States) -> Bool[Tensor, "point"]:
         """Where a state is too far from the data for the plan to hold."""

@@ -58,8 +58,7 @@ class Agent:
             return self.states(observations), memory
         begun, action, belief, plan = self._parts(memory)
         lags, resting = self.filter.model.lags, self.states(observations, action)
-        # A reading far from the data counts as the nearest known one.
-        near = self.planner.region()[0].clamped(resting)
+        near = self.planner.clamped(resting)
         later = self.filter.correct(
             self.filter.predict(belief, action), lags.seen(near)
         ).flattened()

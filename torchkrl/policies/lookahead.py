@@ -6,6 +6,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchkrl.components import is_built_in
 from torchkrl.dynamics import Trajectory
 from torchkrl.envs import Pendulum, Simulator
 from torchkrl.kernels import KernelExpansion
@@ -44,7 +45,8 @@ class Lookahead(Controller):
         plants = [plant for plant in (self.model, simulator) if isinstance(plant, Pendulum)]
         known = len(plants) == 2 and all(plant.is_unchanged() for plant in plants)
         alike = self.model.observations.size == simulator.observations.size
-        return self.compiled and known and alike and self.options.is_cpu
+        plain = self.compiled and all(map(is_built_in, (self, self.values, self.values.kernel)))
+        return plain and known and alike and self.options.is_cpu
 
     def follow(
         self,

@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from torchkrl.components import is_built_in
 from torchkrl.dynamics import Controls, Numbers, States
 from torchkrl.envs.rewards import CosineReward, GaussianReward, QuadraticReward, StateReward
 from torchkrl.models.encoding import Encoding
@@ -28,7 +29,8 @@ class Cost:
         reward: the sum of its outputs, up to `cap`. A function serves the torch back end alone.
         terms: quadratic forms g. Where the gain is 0, g is a cost. Where it is negative, g > 0 is
             a failure and costs -gain softplus(g). Otherwise it is a goal, worth gain sigmoid(g).
-        walls: bounds on the state, each costing its stiffness times the squared excess.
+        walls: bounds on the state, each costing its stiffness times the squared excess. The first
+            stands about the data, and any other at the declared limits.
         unit: the range of the cost over the task, which sets the optimiser's scale.
     """
 
@@ -40,6 +42,10 @@ class Cost:
     walls: Float[Tensor, "side=2 wall dim"]
     stiffness: Float[Tensor, "wall dim"]
     unit: float
+
+    @property
+    def limits(self) -> Float[Tensor, "wall side=2 dim"]:
+        return self.walls[:, 1:].transpose(0, 1)
 
     def excess(self, states: States) -> Float[Tensor, "point wall dim"]:
         return states[:, None] - states[:, None].clamp(*self.walls)
@@ -98,6 +104,8 @@ def _as_expansion(
     dims = embedded_dims(space.size, space.angles)
     if isinstance(reward, LearnedReward):
         return Expansion.of_mean(reward.gp).rescaled(mean, scale)
+    if not is_built_in(reward):
+        return reward
     if isinstance(reward, CosineReward):  # cos = 1 - chord^2 / 2
         chords = [2**0.5 if dim == reward.angle else math.inf for dim in range(space.size)]
         goal, width, peak = [0.0] * space.size, chords, 1.0

@@ -1,5 +1,6 @@
 """A trajectory planner's settings and cost, chosen from the data."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -7,12 +8,15 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchkrl.components import is_built_in
 from torchkrl.envs import Transitions
+from torchkrl.envs.rewards import GaussianReward
+from torchkrl.errors import InputError
 from torchkrl.models.encoding import Encoding
 from torchkrl.models.gp_dynamics import GPDynamics
 from torchkrl.models.memory.narx import Narx
 from torchkrl.objectives.learned_reward import LearnedReward
-from torchkrl.objectives.termination import QuadricSet
+from torchkrl.objectives.termination import HalfSpaces, QuadricSet, as_quadric_sets
 from torchkrl.planners.base import MDP
 from torchkrl.planners.trajectory.cost import Cost
 from torchkrl.planners.trajectory.expansion import Expansion
@@ -95,6 +99,43 @@ def _distance_from_data(inputs: Tensor, states: int, weight: float) -> Expansion
     return Expansion.quadratic(inputs.mean(0), scale, form.diag()[None])
 
 
+def _refuse_what_no_cost_holds(mdp: MDP) -> None:
+    """A `Cost` is made from the numbers in these parts, and never calls them."""
+    objective, sets = mdp.objective, mdp.objective.terminal_sets
+    learned = [objective.reward] if isinstance(objective.reward, LearnedReward) else []
+    left_out = [
+        *(part for part in (mdp, objective, *learned, *sets) if not is_built_in(part)),
+        *(each for each in sets if not isinstance(each, HalfSpaces | QuadricSet)),
+        *([] if mdp.penalty is None else [mdp.penalty]),
+    ]
+    if left_out:
+        raise InputError(
+            f"The trajectory planner cannot honour this {type(left_out[0]).__name__}. It takes a "
+            "plain MDP and Objective with no penalty, any StateReward or a plain LearnedReward, "
+            "and HalfSpaces or QuadricSet as terminal sets. Use those, or the value planner."
+        )
+
+
+def _quadric_sets(mdp: MDP, seen: Tensor, space: Space) -> list[QuadricSet]:
+    sets = []
+    for each in mdp.objective.terminal_sets:
+        if isinstance(each, HalfSpaces):
+            sets += as_quadric_sets(each, seen, space)
+        elif isinstance(each, QuadricSet):
+            sets.append(each)
+    return sets
+
+
+def _open_at_limits(space: Space, limits: Space) -> Space:
+    """Without the bound on a limit's side. A plan that it stopped would see no need to turn."""
+    low, high = list(space.low), list(space.high)
+    for dim in set(range(limits.size)) - set(space.angles):
+        for bounds, limit, far in ((low, limits.low, -math.inf), (high, limits.high, math.inf)):
+            if math.isfinite(limit[dim]):
+                bounds[dim] = far
+    return replace(space, low=low, high=high)
+
+
 def design(
     mdp: MDP,
     data: Transitions,
@@ -105,6 +146,7 @@ def design(
     curious: bool = False,
 ) -> TrajectoryPlanner:
     """A planner for `mdp`. `data` shows the scales, and where the model can be trusted."""
+    _refuse_what_no_cost_holds(mdp)
     objective, encoding = mdp.objective, Encoding(*mdp.dynamics.spaces())
     space, reward, seen = encoding.space, objective.reward, data.visited
     if not (repeat and horizon):
@@ -113,7 +155,7 @@ def design(
 
     rewards = reward(*data[:2]) if isinstance(reward, LearnedReward) else reward(seen)
     staying = float(rewards.max()) / (1 - mdp.gamma)
-    sets = [each for each in objective.terminal_sets if isinstance(each, QuadricSet)]
+    sets = _quadric_sets(mdp, seen, space)
     # What termination gains or loses, as a reward for each step of half the horizon.
     gains = [(each.reward - staying) / (horizon * repeat / 2) for each in sets]
     flat = isinstance(reward, LearnedReward) and reward.is_flat(*data[:2])
@@ -161,7 +203,10 @@ def design(
             for end, far in zip(limits.bounds(seen.device), (-torch.inf, torch.inf), strict=True)
         )
         inset = (_margins(mdp, data, repeat) + LIMIT_DEPTH * span).minimum((most - least) / 4)
-        cost = cost.within(least + inset, most - inset, LIMIT_DEPTH * span)
+        # A goal that the data never came near is worth far more than the rewards seen.
+        worth = max(unit, 1.0) if isinstance(reward, GaussianReward) else unit
+        cost = cost.within(least + inset, most - inset, LIMIT_DEPTH * span * (unit / worth) ** 0.5)
+        cost = replace(cost, encoding=replace(encoding, space=_open_at_limits(space, limits)))
 
     costs = cost(data.states, encoding.of_actions(data.actions))[0]
     best = -torch.inf if lost or max(gains, default=0) > 0 else float(costs.min())

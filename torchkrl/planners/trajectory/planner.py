@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 
 import torch
@@ -10,6 +11,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchkrl.components import is_built_in
 from torchkrl.dynamics import Controls, Numbers, States
 from torchkrl.models.gp_dynamics import GPDynamics
 from torchkrl.models.memory.narx import Narx
@@ -33,8 +35,20 @@ RIVALS, RIVAL_SETS, SHORTEST_HOLD, LONGEST_HOLD = 24, 16, 3, 11
 SHORTEST_WAIT, LONGEST_WAIT = 2, 25
 # A plan within this share of a unit of cost of the best, for each step, needs no rival.
 GOOD_ENOUGH = 0.02
+# A reading counts in full up to this many standard deviations past a limit. The plan is at full
+# effort well before, and a wild reading would overflow it.
+PAST_LIMIT = 10.0
 # The state begins with the episode's steps, the wait between rivals, its rest, and their number.
 COUNTS = 4
+
+
+def _is_compilable(problem: Problem) -> bool:
+    """The compiled back end reads its parts' numbers, and calls none of their methods."""
+    dynamics, cost = problem.dynamics, problem.cost
+    if not (isinstance(dynamics, GPDynamics | Narx) and isinstance(cost.reward, Expansion)):
+        return False
+    inputs = dynamics.lags if isinstance(dynamics, Narx) else dynamics.encoding
+    return all(map(is_built_in, (problem, cost, cost.reward, dynamics, dynamics.gp, inputs)))
 
 
 def _better(first: Scored, second: Scored) -> Scored:
@@ -54,8 +68,9 @@ def _extended(plan: Plan, first: int, steps: int) -> Plan:
 class TrajectoryPlanner(Planner):
     """A planner whose state is the `Plan` that it improves from step to step.
 
-    Outside `box` it acts as at the nearest state inside. `best` is the least cost of a step that
-    it knows of, and `seconds` the time for each action, if that is limited.
+    Outside `box` it acts as at the nearest state inside, except on a side that has a limit. `best`
+    is the least cost of a step that it knows of, and `seconds` the time for each action, if that
+    is limited.
     """
 
     mdp: MDP
@@ -73,12 +88,25 @@ class TrajectoryPlanner(Planner):
     @cached_property
     def _backend(self) -> Callable[[States, Plan, int], Scored]:
         problem = self.problem
-        compilable = isinstance(problem.dynamics, GPDynamics | Narx) and self.points.is_cpu
-        if not (compilable and isinstance(problem.cost.reward, Expansion)):
+        if not (self.points.is_cpu and _is_compilable(problem)):
             return partial(torch_backend.optimise, problem)
         from torchkrl.planners.trajectory.numba_backend import Compiled
 
         return Compiled(problem)
+
+    @cached_property
+    def _reach(self) -> Space:
+        """`box`, with each side that has a limit moved out past it."""
+        cost, past = self.problem.cost, PAST_LIMIT * self.problem.spread
+        low, high = self.box.bounds(past.device)
+        for least, most in cost.limits:
+            low = low.minimum(least - past).where(least.isfinite(), low)
+            high = high.maximum(most + past).where(most.isfinite(), high)
+        low, high = (end.clamp(*cost.encoding.space.bounds(past.device)) for end in (low, high))
+        return replace(self.box, low=low.tolist(), high=high.tolist())
+
+    def clamped(self, states: States) -> States:
+        return self._reach.clamped(states)
 
     @cached_property
     def _sequences(self) -> Float[Tensor, "set rival step action"]:
@@ -180,13 +208,13 @@ class TrajectoryPlanner(Planner):
     def act(self, states: States, state: PlannerState) -> tuple[Controls, PlannerState]:
         state, rows = state.clone(), (state[:, 0] % self.repeat == 0).nonzero()[:, 0]
         if len(rows):
-            state[rows] = self._decide(self.box.clamped(states[rows]), state[rows])[0]
+            state[rows] = self._decide(self.clamped(states[rows]), state[rows])[0]
         state[:, 0] += 1
         return self.problem.cost.encoding.nearest_action(self.plan_in(state).actions[:, 0]), state
 
     def value(self, states: States) -> Numbers:
         """The discounted return of a fresh plan, within its horizon."""
-        return -self.repeat * self._decide(self.box.clamped(states), self.initial_state(states))[1]
+        return -self.repeat * self._decide(self.clamped(states), self.initial_state(states))[1]
 
     def region(self) -> tuple[Space, States]:
         return self.box, self.points

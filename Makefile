@@ -25,7 +25,7 @@ gpu-check: $(if $(NAMED),,$(READY))
 	$(if $(NAMED),$(PYTHON),$(BIN)/python) -m benchmarks.gpu_check --device $(DEVICE)
 
 # The compilers and simulators for the firmware's tests, from Debian. Without them those tests skip.
-CHIPS := gcc-arm-none-eabi libnewlib-arm-none-eabi qemu-system-arm gcc-avr avr-libc simavr
+CHIPS := gcc-arm-none-eabi libnewlib-arm-none-eabi qemu-system-arm gcc-avr avr-libc simavr clang-19
 chips:
 	dpkg -s $(CHIPS) >/dev/null 2>&1 || \
 		(apt-get update -q && apt-get install -q -y --no-install-recommends $(CHIPS))

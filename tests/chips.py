@@ -4,6 +4,7 @@ import ctypes
 import re
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -24,9 +25,16 @@ AVR_MAIN = """\
 #include <avr/interrupt.h>
 #include <avr/sleep.h>
 #include "controller.h"
+#include <stdlib.h>
+#include <string.h>
+extern char __heap_start;
 int main(void) {
-    char verdict[] = "selftest ?\\n";
+    char verdict[24] = "selftest ? ";
+    volatile char *top = (char *)SP, *deepest;
+    for (deepest = &__heap_start; deepest < top; deepest++) *deepest = 0x5a;
     verdict[9] = '0' + controller_selftest();
+    for (deepest = &__heap_start; *deepest == 0x5a;) deepest++;
+    strcat(itoa(top - deepest + sizeof(controller_state), verdict + 11, 10), "\\n");
     UCSR0B = 1 << TXEN0;
     for (char *letter = verdict; *letter; UDR0 = *letter++)
         while (!(UCSR0A & 1 << UDRE0)) {}
@@ -40,6 +48,12 @@ int main(void) {
 
 def missing(*programs):
     return [program for program in programs if not shutil.which(program)]
+
+
+def newest_clang():
+    """Clang takes a float that is passed to be finite under -ffast-math from version 17 on."""
+    names = [*(f"clang-{version}" for version in range(30, 16, -1)), "clang"]
+    return next(filter(shutil.which, names), "clang")
 
 
 def sizes(folder):
@@ -70,10 +84,14 @@ class Firmware:
 
 
 class Host(Firmware):
-    def __init__(self, folder, *flags):
-        library, self.sizes = Path(folder, f"controller{len(flags)}.so"), sizes(folder)
-        build = ["cc", "-std=c99", "-pedantic", *STRICT, "-O1", *flags, "-shared", "-fPIC"]
-        subprocess.run([*build, Path(folder, "controller.c"), "-o", library, "-lm"], check=True)
+    def __init__(self, folder, *flags, compiler="cc"):
+        # A process loads a library of one name only once.
+        library, self.sizes = Path(tempfile.mkdtemp(dir=folder), "controller.so"), sizes(folder)
+        build = [compiler, "-std=c99", "-pedantic", *STRICT, "-O1", *flags, "-fPIC"]
+        # Linking with -ffast-math would change how this whole process treats tiny numbers.
+        source, compiled = Path(folder, "controller.c"), library.with_suffix(".o")
+        subprocess.run([*build, "-c", source, "-o", compiled], check=True)
+        subprocess.run([compiler, "-shared", compiled, "-o", library, "-lm"], check=True)
         self.library, self.state = ctypes.CDLL(library), np.zeros(10_000)
         self.reset()
 
@@ -145,7 +163,10 @@ class CortexM4(Firmware):
 
 
 def avr_selftest(folder):
-    """The self-test's result on an ATmega328P, built as C++ as Arduino does, and its static RAM."""
+    """The self-test's result on an ATmega328P, built as C++ as Arduino does.
+
+    With it come the static RAM, and the RAM of a state and of the self-test's stack.
+    """
     Path(folder, "main.cpp").write_text(AVR_MAIN)
     build = [
         "avr-gcc",
@@ -164,5 +185,5 @@ def avr_selftest(folder):
     table = subprocess.check_output(["avr-size", "avr.elf"], cwd=folder, text=True)
     run = ["simavr", "-m", "atmega328p", "-f", "16000000", "avr.elf"]
     said = subprocess.run(run, cwd=folder, capture_output=True, text=True, timeout=120)
-    result = int(re.search(r"selftest (\d)", said.stdout + said.stderr)[1])
-    return result, sum(map(int, table.splitlines()[1].split()[1:3]))
+    result, ram = map(int, re.search(r"selftest (\d) (\d+)", said.stdout + said.stderr).groups())
+    return result, sum(map(int, table.splitlines()[1].split()[1:3])), ram

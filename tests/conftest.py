@@ -93,3 +93,19 @@ def hurry(monkeypatch):
             monkeypatch.setattr(f"torchkrl.{name}", value)
 
     return call
+
+
+@pytest.fixture
+def briefly(monkeypatch, hurry):
+    """As `hurry`, for exports too."""
+    hurry()
+    for name, value in {
+        "shrinking.ROUNDS": 0,
+        "shrinking.STATES": 400,
+        "shrinking.CENTRES": 60,
+        "distil.REACHES": (0.0, 1.0),
+        "distil.LONGER": 1,
+        "small.STEPS": 5,
+    }.items():
+        monkeypatch.setattr(f"torchkrl.export.{name}", value)
+    monkeypatch.setattr("torchkrl.export.exporting._returns", lambda *_: {})

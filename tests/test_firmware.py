@@ -1,5 +1,7 @@
 """`--format mcu`, and the exports of controllers with a state."""
 
+import hashlib
+import re
 import subprocess
 from dataclasses import dataclass, replace
 
@@ -32,21 +34,6 @@ def exported(run, folder, **options):
 
 def stored(name):
     return STORED / "format2" / f"{name}.ckpt"
-
-
-@pytest.fixture
-def briefly(monkeypatch, hurry):
-    hurry()
-    for name, value in {
-        "shrinking.ROUNDS": 0,
-        "shrinking.STATES": 400,
-        "shrinking.CENTRES": 60,
-        "distil.REACHES": (0.0, 1.0),
-        "distil.LONGER": 1,
-        "small.STEPS": 5,
-    }.items():
-        monkeypatch.setattr(f"torchkrl.export.{name}", value)
-    monkeypatch.setattr("torchkrl.export.exporting._returns", lambda *_: {})
 
 
 @pytest.fixture(scope="module")
@@ -179,10 +166,11 @@ def test_a_policy_with_a_model_bridges_a_lost_reading(briefly, tmp_path):
 
 @needs_avr
 def test_the_self_test_passes_on_an_atmega_with_its_tables_in_flash(briefly, oven, tmp_path):
-    exported(stored("gp_online"), tmp_path, max_bytes=4000)
-    for folder in (tmp_path, oven[0]):
-        result, static_ram = avr_selftest(folder)
+    small = exported(stored("gp_online"), tmp_path, max_bytes=4000)
+    for folder, cost in ((tmp_path, small), oven):
+        result, static_ram, ram = avr_selftest(folder)
         assert (result, static_ram < 40) == (0, True)
+        assert ram <= cost["ram_bytes"]
 
 
 def test_two_controllers_link_into_one_cpp_program_whatever_their_columns(briefly, oven, tmp_path):
@@ -287,3 +275,81 @@ def test_off_the_data_a_policy_is_not_paid_what_the_learned_reward_guesses(
     assert (model_returns(planner, *given)[0] > worst).any()
     monkeypatch.setattr(type(planner), "is_outside", lambda _, states: states[:, 0].isfinite())
     assert (model_returns(planner, *given)[0] <= worst).all()
+
+
+MUTATIONS = {
+    "it hands back the action in force": ("state->wish[i] = clamp(asked,", "(void)clamp(asked,"),
+    "it ignores the setpoint": ("error = y - q->wanted[k]", "error = y - now"),
+    "it ignores the readings": ("error = seen[k] - state->x[k]", "error = 0 * seen[k]"),
+    "it pushes the wrong way": ("pull = price * error", "pull = -price * error"),
+    "its model is twice as strong": ("by_z[i] = AT(trend", "by_z[i] = 2 * AT(trend"),
+    "it misses a lost reading": ("lost |= !is_number", "lost |= 0 * !is_number"),
+}
+
+
+@pytest.mark.parametrize("name", ["curve_and_limit", "heat_and_cool"])
+def test_a_tracker_that_is_broken_fails_its_self_test(name, tmp_path):
+    exported(STORED / "format2/trackers" / name, tmp_path)
+    source = tmp_path / "controller.c"
+    text = source.read_text()
+    assert Host(tmp_path).selftest() == 0
+    for fault, (right, wrong) in MUTATIONS.items():
+        source.write_text(text.replace(right, wrong))
+        assert Host(tmp_path, "-O0").selftest() != 0, fault
+
+
+def pressure_run(folder, reading, action=0.0):
+    """The oven, as a pressure that spans 5 from `reading` on, and an action that spans 2."""
+    rows = pd.read_csv(Oven(0).log(folder, 70, 150).path[0])
+    rows = pd.DataFrame({"Pa": reading + rows.air / 10, "fan": action + rows.u / 50})
+    rows.to_csv(folder / "log.csv", index=False)
+    ends = {"action_low": [action], "action_high": [action + 2]}
+    log = torchkrl.Log(path=folder / "log.csv", state="Pa", action="fan", **ends)
+    return torchkrl.train(GPMPC(memory=1), log, objective=Track(), out=folder, **QUIET)
+
+
+def test_small_changes_of_large_numbers_survive_in_float(hurry, tmp_path):
+    hurry()
+    run, errors = pressure_run(tmp_path, 101325, 5000), []
+    exported(tmp_path, tmp_path)
+    assert Host(tmp_path).selftest() == 0
+    for policy in (run.policy(), Host(tmp_path)):
+
+        def control(seen, wanted, policy=policy):
+            return 50 * (policy.step(101325 + seen[0] / 10, 101325 + wanted / 10) - 5000.0)
+
+        errors.append(Oven(0).trial(control, 1)[0])
+    assert np.abs(errors[1]).mean() == pytest.approx(np.abs(errors[0]).mean(), rel=0.05)
+    assert abs(errors[1][-20:].mean()) < OVEN.noise
+
+
+@pytest.mark.parametrize(("offsets", "name"), [((1e7, 0.0), "Pa"), ((0.0, 1e6), "fan")])
+def test_signals_that_a_float_cannot_resolve_are_refused(offsets, name, hurry, tmp_path):
+    hurry()
+    pressure_run(tmp_path, *offsets)
+    with pytest.raises(InputError, match=f"'{name}' runs from .* Subtract"):
+        exported(tmp_path, tmp_path)
+    assert not list(tmp_path.glob("controller.*"))
+
+
+def test_the_header_names_the_run_the_safe_action_and_the_statuses(oven, tmp_path):
+    folder = oven[0]
+    digest = hashlib.sha256((folder / "checkpoints/last.ckpt").read_bytes()).hexdigest()
+    text = (folder / "controller.h").read_text()
+    for part in (digest, f"gp_mpc run {folder.name},", "0.25 units of 'time'", "kept under 60"):
+        assert part in text
+    assert "NAN" not in re.sub(r"/\*.*?\*/", "", (folder / "controller.c").read_text())
+    (tmp_path / "main.c").write_text(
+        '#include "controller.h"\nstatic const float safe[] = controller_SAFE_ACTION;\n'
+        "int main(void) { controller_status s = controller_PAST_LIMIT; return s + (int)safe[0]; }\n"
+    )
+    subprocess.run(["cc", *STRICT, "-I", folder, "main.c", "-o", "main"], cwd=tmp_path, check=True)
+    assert subprocess.run([tmp_path / "main"]).returncode == PolicyStatus.PAST_LIMIT
+
+
+@needs_arm
+def test_the_ram_that_is_printed_covers_the_self_test(oven):
+    with CortexM4(oven[0]) as chip:
+        chip.selftest()
+        chip.reset()
+    assert chip.ram <= oven[1]["ram_bytes"]

@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from chips import Host, missing, newest_clang
 
 import torchkrl
 from torchkrl.cli.defaults import GROUPS, node
@@ -26,6 +27,15 @@ def cheaper(arguments):
         return arguments
     budget = ["train.episodes=2"] * ("train.transitions" not in " ".join(arguments))
     return [*arguments, *budget * ("env=log" not in arguments), "eval.episodes=1", NO_FIGURES]
+
+
+def check_the_ovens_self_test():
+    for suffix in "ch":
+        text = Path(f"firmware/oven.{suffix}").read_text()
+        Path(f"firmware/controller.{suffix}").write_text(text.replace("oven", "controller"))
+    for compiler in ("cc", newest_clang()):
+        for flags in [] if missing(compiler) else [["-O2"], ["-O2", "-ffast-math"]]:
+            assert Host(Path("firmware").absolute(), *flags, compiler=compiler).selftest() == 0
 
 
 @pytest.mark.filterwarnings("ignore:.*Overriding environment")
@@ -50,6 +60,8 @@ def test_commands_and_examples_run(page, quick, cli, hurry, tmp_path, monkeypatc
                     assert status == 0, output
                 else:
                     subprocess.run([program, *arguments], check=True)
+    if page.name == "README.md":
+        check_the_ovens_self_test()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -67,7 +79,7 @@ def test_every_key_and_public_name_is_documented():
     for group, base in GROUPS.items():
         keys |= {f"{group}.{key}" for kind in built_in(base) for key in node(kind)}
     tables = TEXTS[ROOT / "docs/configuration.md"] + TEXTS[ROOT / "docs/logs.md"]
-    missing = [key for key in keys if f"`{key}`" not in tables]
-    assert [key for key in missing if not key.endswith("_target_")] == []
+    absent = [key for key in keys if f"`{key}`" not in tables]
+    assert [key for key in absent if not key.endswith("_target_")] == []
     named = set(re.findall(r"`(\w+)", TEXTS[ROOT / "docs/python.md"]))
     assert named >= set(torchkrl.__all__)

@@ -115,7 +115,7 @@ def test_the_compiled_filter_is_the_reference():
     belief = kalman.start(states[:2], 0.1 * actions[:2], 0.02)
     ours, noise = (
         belief.flattened().numpy(),
-        torch.stack([model.process, model.sensor, *model.ends]),
+        torch.stack([model.process, model.sensor, *model.ends, model.sensor]),
     )
     for row in range(5):
         taken, seen = (

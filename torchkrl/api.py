@@ -199,4 +199,5 @@ def export_policy(
     if {path.resolve() for path in written} & {Path(file).resolve() for file in logs}:
         raise InputError(f"{out} is the run's log. Give --out the name of a new file.")
     other = None if env is None else as_environment(env)
-    return export.export(opened, format, Path(out), replica, max_features, max_bytes, other)
+    source = checkpoint.locate(run)
+    return export.export(opened, source, format, Path(out), replica, max_features, max_bytes, other)

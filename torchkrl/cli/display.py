@@ -92,7 +92,38 @@ def describe_free_runs(summary: dict[str, Any]) -> list[str]:
     return [describe_memory(summary["memory"]), describe_table(rows).rstrip()]
 
 
-def describe_control(control: dict[str, Any]) -> list[str]:
+def describe_pi(loop: dict[str, Any], sample_time: float | None, unit: str) -> list[str]:
+    """In the forms that controllers take, since gains typed in for the wrong one can oscillate."""
+    gain, steps = loop["gain"], loop["integral_steps"]
+    times = {"steps": steps}
+    if sample_time is not None:
+        times = {unit: steps * sample_time, "min": steps * sample_time / 60} | times
+    if unit != "s":
+        times.pop("min", None)
+    integral_time = " = ".join(f"{time:.4g} {name}" for name, time in times.items())
+    rates = " = ".join(
+        f"{gain / time:.4g} per {name.replace('steps', 'step').replace('units', 'unit', 1)}"
+        for name, time in times.items()
+    )
+    lines = [
+        f"PI for {loop['output']} by {loop['action']}. The error is the setpoint less the reading, "
+        f"and gains are in {loop['action']} per {loop['output']}.",
+        f"  Standard form: gain Kc {gain:.4g}, integral time Ti {integral_time}",
+        f"  Parallel form: Kp {gain:.4g}, Ki {rates}",
+    ]
+    if "proportional_band" in loop:
+        lines.append(f"  Proportional band: {loop['proportional_band']:.4g} of {loop['output']}")
+    if sample_time is None:
+        lines.append(
+            "  A step is not a second: multiply Ti by the time between rows, and divide Ki by it."
+        )
+    return lines
+
+
+def describe_control(summary: dict[str, Any]) -> list[str]:
+    if (control := summary.get("predicted_control")) is None:
+        return []
+
     def figure(spread: dict[str, float | None]) -> str:
         value, low, high = ("never" if x is None else f"{x:.3g}" for x in spread.values())
         return value if low == high else f"{value} ({low} to {high})"
@@ -107,8 +138,11 @@ def describe_control(control: dict[str, Any]) -> list[str]:
         lines.append(describe_table(rows).rstrip())
     verdict = " The PI is as good, and simpler." * control["pi_is_as_good"]
     lines.append(f"gp_mpc's error is {control['error_ratio']:.2f} of the PI's.{verdict}")
-    form = "PI: {action} on {output}, gain {gain:.4g}, integral time {integral_steps:.3g} steps."
-    return lines + [form.format(**loop) for loop in control["pi"]]
+    for loop in control["pi"]:
+        lines += describe_pi(
+            loop, summary.get("sample_time"), summary.get("time_unit", "units of time")
+        )
+    return lines
 
 
 def describe_run(run: "Run") -> str:
@@ -120,7 +154,7 @@ def describe_run(run: "Run") -> str:
     lines = [
         *describe_model(summary),
         *describe_free_runs(summary),
-        *(describe_control(summary["predicted_control"]) if "predicted_control" in summary else ()),
+        *describe_control(summary),
         *(f"{key:<14}{summary[key][0]}" for key in ("horizon", "repeat") if summary.get(key)),
         describe_measures(shown),
         f"{trained} Run folder: {run.folder}",

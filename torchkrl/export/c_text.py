@@ -23,4 +23,4 @@ def table(name: str, values: Iterable[float]) -> str:
 
 def harmless(name: str) -> str:
     """A user's text, with nothing left that could end a comment or a line."""
-    return re.sub(r"[^A-Za-z0-9 _.,()\[\]%+-]", "_", name)[:80]
+    return re.sub(r"[^A-Za-z0-9 _.,'()\[\]%+-]", "_", name)[:80]

@@ -1,21 +1,23 @@
 """From a run to exported files, and the figures that say what that cost."""
 
+import hashlib
 import logging
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from torchkrl.envs import Environment, Log
+from torchkrl.envs import Environment, Log, OwnLoop
 from torchkrl.errors import InputError
-from torchkrl.export.firmware.files import assemble, header
+from torchkrl.export.firmware.assembly import assemble
+from torchkrl.export.firmware.header import Provenance, header
 from torchkrl.export.formats import render, render_tracker
 from torchkrl.export.linear_tracker import LinearTracker
 from torchkrl.export.small import Small, made_small, model_error
 from torchkrl.planners.tracking.design import trials_for
 from torchkrl.planners.tracking.trials import driven_by
 from torchkrl.policies import Controller, Policy
-from torchkrl.training.folder import write_atomically
+from torchkrl.training.folder import LAST, write_atomically
 from torchkrl.training.run import Run
 from torchkrl.training.settings import Settings
 
@@ -66,13 +68,22 @@ def _within(run: Run, replica: int, max_bytes: int, most: int) -> tuple[Small, A
             )
 
 
-def _firmware(run: Run, replica: int, out: Path, max_bytes: int, most: int) -> tuple[Small, dict]:
-    small, program = _within(run, replica, max_bytes, most)
-    sample_time = (
-        run.env.dt or run.findings.get("sample_time") if isinstance(run.env, Log) else None
+def _provenance(run: Run, replica: int, source: Path) -> Provenance:
+    name = source.absolute().parents[1].name if source.absolute().match(LAST) else source.name
+    digest, found = hashlib.sha256(source.read_bytes()).hexdigest(), run.findings
+    sample_time = run.env.dt or found.get("sample_time") if isinstance(run.env, Log) else None
+    unit = found.get(
+        "time_unit", "units of the time column (seconds, if it holds dates or clock times)"
     )
+    return Provenance(name, run.learner.name, replica, digest, sample_time, unit)
+
+
+def _firmware(
+    run: Run, source: Path, replica: int, out: Path, max_bytes: int, most: int
+) -> tuple[Small, dict]:
+    small, program = _within(run, replica, max_bytes, most)
     texts = {
-        ".h": header(out.name, program, small, run.learner.task, sample_time),
+        ".h": header(out.name, program, small, run.learner.task, _provenance(run, replica, source)),
         ".c": program.source(out.name),
     }
     for suffix, text in texts.items():
@@ -88,6 +99,7 @@ def _firmware(run: Run, replica: int, out: Path, max_bytes: int, most: int) -> t
 @torch.no_grad()
 def export(
     run: Run,
+    source: Path,
     format: str,
     out: Path,
     replica: int,
@@ -98,7 +110,8 @@ def export(
     policy = run.policy(replica)
     learner: Any = run.learner
     if not (run.updates and (learner.feature_counts()[replica] or not policy.task.tracking)):
-        raise InputError("This run has learned nothing yet. Continue it with `torchkrl resume`.")
+        verb = "Rig.open" if isinstance(run.env, OwnLoop) else "torchkrl resume"
+        raise InputError(f"This run has learned nothing yet. Continue it with `{verb}`.")
     example = torch.zeros(1, 1, policy.task.observations.size, dtype=torch.float64, device="cpu")
     plans = bool(policy.controller.initial_state(example).numel())
     if plans and not hasattr(policy.controller, "agents"):
@@ -107,9 +120,14 @@ def export(
         )
     if format == "mcu":
         small, sizes = _firmware(
-            run, replica, out, max_bytes or MAX_BYTES, max_features or MOST_FEATURES
+            run, source, replica, out, max_bytes or MAX_BYTES, max_features or MOST_FEATURES
         )
         cost = sizes | small.cost
+        if policy.task.tracking:
+            logger.warning(
+                "model_error_after is that of the chip's smaller model and plan under Python's "
+                "solver. The C code itself was not run: call its self-test."
+            )
     elif plans and format == "c":
         raise InputError(
             f"A policy of {learner.name} keeps a state, which --format c lacks. Use --format mcu."
@@ -125,7 +143,7 @@ def export(
         )
         write_atomically(out, render_tracker(linear, policy.task, format))
         controls = {"model_error_before": driven_by(loop), "model_error_after": linear.control}
-        return {key: model_error(trials, control) for key, control in controls.items()}
+        return {key: model_error(trials, control, policy.task) for key, control in controls.items()}
     else:
         fits = max_features is None or (
             hasattr(policy.controller, "options")

@@ -10,6 +10,7 @@ from torchkrl.export.shrinking import saturating_fit
 from torchkrl.models.memory.kalman import Belief
 from torchkrl.planners.tracking.design import perturbed
 from torchkrl.planners.tracking.loop import UNREST, Memory, TrackingLoop
+from torchkrl.planners.tracking.redundancy import cancelled
 from torchkrl.planners.tracking.trials import Control, Trials
 
 
@@ -32,6 +33,7 @@ class LinearTracker:
                 "This format cannot carry a tracker of switched actions. Use --format mcu."
             )
         self.loop, self.size = loop, 1 + len(tracker.max_move) + loop.filter.size
+        self.trades = [trade.clone() for trade in tracker.trades]  # Views do not export.
         self.gains = self._imitating(trials)
 
     def _terms(
@@ -91,19 +93,23 @@ class LinearTracker:
         loop, tracker, kalman = self.loop, self.loop.tracker, self.loop.filter
         model, lags, (low, high) = kalman.model, kalman.model.lags, tracker.bounds
         begun, last, kept = memory.split([1, len(low), kalman.size], 1)
-        seen, effects = lags.wrapped(seen).clamp(*loop.known.bounds(low.device)), lags.effects(last)
+        last = last.clamp(low, high)
+        seen, effects = lags.wrapped(seen).clamp(*loop.observation_bounds), lags.effects(last)
         resting = lags.at_rest(seen, effects)
         load = -model.change(resting, effects)[0]
         first = kalman.start(
             resting, load, load.square() + (UNREST * model.gp.target_scale).square(), UNREST
         )
-        later = kalman.correct(kalman.predict(kalman.unflattened(kept), effects), seen)
+        expected = kalman.predict(kalman.unflattened(kept), effects)
+        later = kalman.correct(kalman.rebased(expected, effects, seen, loop.jump), seen)
         kept = later.flattened().where(begun > 0, first.flattened())
         wanted = setpoints @ torch.ones_like(tracker.spread).diag()[loop.outputs]
-        wanted = wanted.clamp(*tracker.aims)
-        action = lags.causes(
-            effects + self._terms(kalman.unflattened(kept), wanted, effects) @ self.gains
-        )
+        wanted = wanted.clamp(*loop.setpoint_bounds).clamp(*tracker.aims)
+        effects = effects + self._terms(kalman.unflattened(kept), wanted, effects) @ self.gains
+        shares = (effects - low) / (high - low)
+        for trade in self.trades:
+            shares = shares - trade * cancelled(shares.clamp(0, 1) - tracker.idle, trade)
+        action = lags.causes(low + (high - low) * shares)
         action = action.clamp(last - tracker.max_move, last + tracker.max_move).clamp(low, high)
         return action, torch.cat([torch.ones_like(begun), action, kept], 1)
 

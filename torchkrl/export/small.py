@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchkrl.dynamics import Controls, States
-from torchkrl.envs import Transitions
+from torchkrl.envs import Task, Transitions
 from torchkrl.export.distil import Imitator, distil, model_returns, small_law, starting_states
 from torchkrl.export.shrinking import shrink, typical
 from torchkrl.gp.subsets import spread_out
@@ -22,6 +22,7 @@ from torchkrl.models.memory.narx import Narx
 from torchkrl.models.outliers import without_outliers
 from torchkrl.planners.tracking.design import trials_for
 from torchkrl.planners.tracking.loop import TrackingLoop
+from torchkrl.planners.tracking.redundancy import cancelled
 from torchkrl.planners.tracking.trials import Trials, driven_by, plausible
 from torchkrl.planners.trajectory.planner import TrajectoryPlanner
 from torchkrl.policies import Controller
@@ -54,12 +55,13 @@ class Small:
     steps: tuple[Tensor, Tensor, Tensor] | None = None
 
 
-def model_error(trials: Trials, control: Any) -> float:
+def model_error(trials: Trials, control: Any, task: Task) -> float:
     """The mean absolute error in the controller report's trials, in the outputs' own units."""
     plants = plausible(trials.tracker.model)
     outcome = trials.run(control, 1, type(plants)(*(part[:1] for part in plants)))
     tracked = trials.tracker.weights > 0
-    return float(outcome.errors[trials.stepped.start :][..., tracked].abs().mean())
+    errors = outcome.errors[trials.stepped.start :] * task.scales("cpu")[: len(tracked)]
+    return float(errors[..., tracked].abs().mean())
 
 
 def _tracker(learner: Any, replica: int, most: int) -> Small:
@@ -74,26 +76,21 @@ def _tracker(learner: Any, replica: int, most: int) -> Small:
     small = replace(loop, filter=replace(loop.filter, model=law), tracker=tracker)
     trials = trials_for(loop, data.visited)
     cost = {
-        f"model_error_{when}": model_error(trials, driven_by(x))
+        f"model_error_{when}": model_error(trials, driven_by(x), learner.task)
         for when, x in (("before", loop), ("after", small))
     }
-    # Readings that drift a little from rest, which calls for small moves.
-    start = data.states.mean(0).clamp(
-        *(torch.cat([end, data.states.mean(0)[len(end) :]]) for end in tracker.aims)
-    )
-    drift = (
-        torch.arange(6)[:, None]
-        * torch.nn.functional.pad(model.sensor.sqrt(), (0, learner.task.disturbances))
-        / 3
-    )
-    middle = model.lags.encoding.nearest_action(torch.stack(tracker.bounds).mean(0)[None])[0]
-    controller = ModelBased([small], middle)
+    # Off the middle, which may be one of a switch's levels.
+    applied = torch.lerp(*tracker.bounds, 0.45)
+    for trade in tracker.trades:
+        shares = tracker.shares(applied[None])
+        applied = tracker.actions(shares - trade * cancelled(shares - tracker.idle, trade))[0]
+    controller = ModelBased([small], applied)
     return Small(
         controller,
         cost,
         data.visited.aminmax(dim=0),
         loop.known.bounds("cpu"),
-        (start + drift, middle),
+        (data.states.mean(0)[None], applied),
     )
 
 

@@ -141,7 +141,7 @@ class GPTracking(Identification):
         self.loops[replica], trials = design(model, self.task, data.visited, horizon)
         self.acting[replica] = None
         if replica == 0:
-            self.predicted = predict_trials(self.loops[0], trials)
+            self.predicted = predict_trials(self.loops[0], trials, self.task.scales(self.device))
 
     def free_run_errors(self, replica: int, held: HeldOut | None) -> FreeRunErrors:
         """A model that was kept keeps its figures."""

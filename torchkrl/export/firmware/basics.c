@@ -18,21 +18,30 @@
 #define EACH(i, count) for (int i = 0; i < (count); i++)
 #define FAR 1e30f
 
-static inline float clamp(float x, float low, float high)
+/* Inlined, the large functions would all hold their stack at once. Not every part uses every helper. */
+#ifdef __GNUC__
+#define APART __attribute__((noinline))
+#define HELPER static inline __attribute__((unused))
+#else
+#define APART
+#define HELPER static inline
+#endif
+
+HELPER float clamp(float x, float low, float high)
 {
     return x > high ? high : x > low ? x : low;
 }
 
-/* By its bits, since -ffast-math removes isfinite. */
-static inline int is_number(float x)
+/* By its bits and its address, since -ffast-math takes any float that is passed to be finite. */
+HELPER int is_number(const float *x)
 {
     uint32_t bits;
-    memcpy(&bits, &x, sizeof bits);
+    memcpy(&bits, x, sizeof bits);
     return (bits & 0x7f800000UL) != 0x7f800000UL;
 }
 
 /* exp(-x / 2) for x >= 0, in a fixed time and with no library. */
-static inline float gaussian(float x)
+HELPER float gaussian(float x)
 {
     float power = clamp(0.72134752f * x, 0.0f, 100.0f), scale;
     int whole = (int)(power + 0.5f);
@@ -44,7 +53,7 @@ static inline float gaussian(float x)
 }
 
 /* 1 / sqrt(x) for x > 0. Halving the exponent gives a first guess for Newton's method. */
-static inline float inverse_root(float x)
+HELPER float inverse_root(float x)
 {
     uint32_t bits;
     float y;
@@ -55,14 +64,14 @@ static inline float inverse_root(float x)
     return y;
 }
 
-static inline float wrapped(float angle)
+HELPER float wrapped(float angle)
 {
-    float turns = clamp(angle / 6.2831853f, -1e6f, 1e6f);
+    float turns = (angle = clamp(angle, -1e6f, 1e6f)) / 6.2831853f;
     return angle - 6.2831853f * (float)(int32_t)(turns + (turns < 0 ? -0.5f : 0.5f));
 }
 
 /* The sine after so many quarter turns more: 1 gives the cosine. */
-static inline float sine(float angle, int quarters)
+HELPER float sine(float angle, int quarters)
 {
     float x = wrapped(angle + 1.5707963f * (float)quarters), square;
     x = x > 1.5707963f ? 3.1415927f - x : x < -1.5707963f ? -3.1415927f - x : x;
@@ -71,14 +80,7 @@ static inline float sine(float angle, int quarters)
 }
 
 /* Function 1 is the cosine, 2 the sine, and 0 neither. */
-static inline float through(int function, float x)
+HELPER float through(int function, float x)
 {
     return ANGLES && function ? sine(x, 2 - function) : x;
 }
-
-/* Inlined, the large functions would all hold their stack at once. */
-#ifdef __GNUC__
-#define APART __attribute__((noinline))
-#else
-#define APART
-#endif

@@ -18,10 +18,10 @@ static void imitate(const float *input, float *action)
         term = AT(weights, feature) * gaussian(distance);
         EACH(i, OUTPUTS) output[i] += owner == OUTPUTS || owner == i ? term : 0;
     }
-#if OPTIONS
+#if CANDIDATES
     int best = 0;
     EACH(i, OUTPUTS) best = output[i] > output[best] ? i : best;
-    EACH(i, ACTIONS) action[i] = AT(options, best * ACTIONS + i);
+    EACH(i, ACTIONS) action[i] = AT(candidates, best * ACTIONS + i);
 #else
     EACH(i, ACTIONS) {
         float low = AT(action_low, i), high = AT(action_high, i);

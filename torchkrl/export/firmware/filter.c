@@ -1,4 +1,5 @@
-/* The state x is the readings, their changes, the hidden lags, the disturbances and the past inputs. */
+/* The state x is the readings, their changes, the hidden lags, the disturbances and the past inputs.
+ * Readings and disturbances count from their origins, and an action's effect from its lowest. */
 #define UNCERTAIN (MEASURED + LAGS)
 #define EFFECTS (INPUTS - DISTURBANCES)
 #define BELIEF (UNCERTAIN + LOADS)
@@ -9,13 +10,14 @@ static float bent(int which, float value, int back, float *slope)
 {
     float low = AT(action_low, which), width = (AT(action_high, which) - low) / (KNOTS - 1);
     int k = 0;
-    while (k < KNOTS - 2 && value > (back ? AT(curve, which * KNOTS + k + 1) : low + width * (float)(k + 1))) k++;
-    float start = low + width * (float)k, level = AT(curve, which * KNOTS + k);
+    value -= back ? 0 : low;
+    while (k < KNOTS - 2 && value > (back ? AT(curve, which * KNOTS + k + 1) : width * (float)(k + 1))) k++;
+    float start = width * (float)k, level = AT(curve, which * KNOTS + k);
     *slope = (AT(curve, which * KNOTS + k + 1) - level) / width;
-    return back ? start + (value - level) / *slope : level + (value - start) * *slope;
+    return back ? low + (start + (value - level) / *slope) : level + (value - start) * *slope;
 }
 #else
-#define bent(which, value, back, slope) (*(slope) = 1, (value))
+#define bent(which, value, back, slope) (*(slope) = 1, (value) + ((back) ? 1 : -1) * AT(action_low, which))
 #endif
 
 static void effects_of(const float *action, float *effect)
@@ -101,7 +103,11 @@ static APART void predict(PREFIX_state *state)
     law_at(x, effect, change, slopes);
     EACH(i, READINGS) {
         float wanted = change[i] + (LOADS ? state->load[i] : 0);
-        change[i] = clamp(wanted, AT(reading_low, i) - x[i], AT(reading_high, i) - x[i]);
+        float low = AT(reading_low, i) - x[i], high = AT(reading_high, i) - x[i];
+        change[i] = clamp(wanted, low, high);
+#if LOADS
+        if (low > AT(disproof, i) || high < -AT(disproof, i)) change[i] = wanted;
+#endif
     }
     shift(x, 1, change);
 #if LAGS
@@ -150,11 +156,11 @@ static APART void correct(PREFIX_state *state, const float *seen)
     keep_angles(state->x);
 }
 
-/* Take these readings as they are. Unless `effect` is NULL, it has long been in force. */
+/* Take these readings as they are, after `effect` has long been in force. */
 static void start(PREFIX_state *state, const float *seen, const float *effect, float unrest)
 {
     EACH(i, MEASURED) state->x[i] = i < READINGS ? seen[i] : 0;
-    if (effect) EACH(i, LAGS + PAST) {
+    EACH(i, LAGS + PAST) {
         int input = i % INPUTS, at = i < LAGS ? MEASURED + i : MEASURED + DISTURBANCES + i;
         state->x[at] = input < EFFECTS ? effect[input] : seen[READINGS + input - EFFECTS];
     }
@@ -178,8 +184,8 @@ static void readings_of(PREFIX_state *state, const float *observation, float *se
 static int is_lost(const PREFIX_state *state)
 {
     int sound = 1;
-    EACH(i, UNCERTAIN) sound &= is_number(state->x[i]);
-    EACH(i, BELIEF * BELIEF) sound &= is_number(state->covariance[i]);
+    EACH(i, UNCERTAIN) sound &= is_number(&state->x[i]);
+    EACH(i, BELIEF * BELIEF) sound &= is_number(&state->covariance[i]);
     return !sound;
 }
 

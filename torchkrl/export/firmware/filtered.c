@@ -1,15 +1,17 @@
-static int decide(PREFIX_state *state, const float *observation, int far)
+static int decide(PREFIX_state *state, const float *observation)
 {
     float seen[READINGS + DISTURBANCES], effect[EFFECTS], slope;
-    (void)far, (void)slope;
+    (void)slope;
     readings_of(state, observation, seen);
-    if (state->stage) correct(state, seen);
-    if (!state->stage || is_lost(state)) {
+    if (state->begun) correct(state, seen);
+    if (!state->begun || is_lost(state)) {
         effects_of(state->action, effect);
         if (!state->told) EACH(i, EFFECTS) effect[i] = AT(typical, i);
         start(state, seen, effect, 1);
     }
     imitate(state->x, state->action);
-    EACH(i, ACTIONS) state->action[i] = bent(i, state->action[i], 1, &slope);
+#if KNOTS
+    EACH(i, ACTIONS) state->action[i] = bent(i, state->action[i] - AT(action_low, i), 1, &slope);
+#endif
     return PREFIX_SOUND;
 }

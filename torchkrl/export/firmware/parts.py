@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from torchkrl.export.firmware.program import Program
-from torchkrl.models.memory.kalman import KalmanFilter
+from torchkrl.models.memory.kalman import DISPROOF, KalmanFilter
 from torchkrl.models.observer import Observer
 from torchkrl.planners.tracking import loop as looping
 from torchkrl.planners.tracking import tracker as tracking
@@ -23,16 +24,16 @@ NEWTON_STEPS = 6
 MOST_FOR_PRODUCTS = 7
 
 
-def add_expansion(program: Program, policy: Any) -> None:
+def add_expansion(program: Program, policy: Any, origin: Float[Tensor, "dim"]) -> None:
+    """The firmware counts the policy's inputs from `origin`."""
     inner: Any = policy.controller if isinstance(policy, Confined) else policy
     expansion, scaling = inner.expansion, inner.expansion.scaling
     sources, turns, outputs = scaling.sources, len(scaling.angles), expansion.outputs
     box = (policy.bounds.middle, policy.bounds.radius) if inner is not policy else None
     middle, radius = (
-        (part[sources] for part in box)
-        if box
-        else (np.zeros(len(sources)), np.full(len(sources), np.inf))
+        (part[sources] for part in box) if box else (origin[sources], np.full(len(sources), np.inf))
     )
+    middle, shift = middle - origin[sources], scaling.shift - origin[sources]
     centres = scaling(expansion.centres)[0]
     program.define(DIMS=len(sources), FEATURES=len(centres), OUTPUTS=outputs)
     program.define(ANGLES=bool(turns or program.constants.get("ANGLES")))
@@ -40,21 +41,21 @@ def add_expansion(program: Program, policy: Any) -> None:
         x_source=sources, x_function=[0] * (len(sources) - 2 * turns) + [1] * turns + [2] * turns
     )
     program.indices(tags=expansion.kinds * (outputs + 1) + expansion.owners % (outputs + 1))
-    program.floats(
-        x_middle=middle, x_radius=radius, x_shift=scaling.shift, x_factor=1 / scaling.divisor
-    )
+    program.floats(x_middle=middle, x_radius=radius, x_shift=shift, x_factor=1 / scaling.divisor)
     program.floats(
         centres=centres, weights=expansion.weights, precisions=expansion.kernel.precisions(scaling)
     )
-    program.define(OPTIONS=outputs * isinstance(inner, GreedyQ))
+    program.define(CANDIDATES=outputs * isinstance(inner, GreedyQ))
     if isinstance(inner, GreedyQ):
-        program.floats(options=inner.options)
+        program.floats(candidates=inner.options)
     program.parts.append("expansion")
     program.scratch += len(sources) + outputs
     program.operations += len(centres) * (4 * len(sources) + 20 + outputs)
 
 
-def add_plain(program: Program, steps: tuple[Tensor, Tensor, Tensor] | None) -> None:
+def add_plain(
+    program: Program, steps: tuple[Tensor, Tensor, Tensor] | None, origin: Tensor
+) -> None:
     """`steps` are observations, actions and the model's next observations, if there is a model."""
     program.state["seen"] = program.constants["OBSERVED"]
     program.parts.append("plain")
@@ -68,13 +69,22 @@ def add_plain(program: Program, steps: tuple[Tensor, Tensor, Tensor] | None) -> 
     terms = torch.cat([z[:, i, None] * z[:, i:] for i in range(products)], 1)
     gram = terms.T @ terms + 1e-4 * len(z) * torch.ones_like(terms[0]).diag()
     program.define(PRODUCTS=products)
+    shift[: len(origin)] -= origin
     program.floats(z_shift=shift, z_factor=1 / scale)
     program.floats(polynomial=torch.linalg.solve(gram, terms.T @ (steps[2] - steps[0])).T)
     program.operations += 3 * terms.shape[1] * steps[0].shape[1]
 
 
-def add_filter(program: Program, kalman: KalmanFilter, observer: Observer) -> None:
+def add_filter(
+    program: Program, kalman: KalmanFilter, observer: Observer, origin: Float[Tensor, "observed"]
+) -> Float[Tensor, "state"]:
+    """Returns the origin from which the firmware counts the model's state."""
     model, lags = kalman.model, kalman.model.lags
+    lowest = lags.encoding.actions.bounds("cpu")[0]
+    lowest = 0 * model.typical_actions if lags.encoding.one_hot else lowest
+    seen = torch.nn.functional.pad(origin[observer.singles], (0, len(observer.pairs)))
+    states = lags.at_rest(seen[None], lowest[None])[0]
+    values = torch.cat([states[: lags.uncertain], lags.history(states, lowest)[lags.tapped]])
     law, size, angles = tracking.law_of(model), lags.readings, lags.encoding.space.angles
     inputs, taps, loads = len(lags.dead_times), len(lags.tapped), size * (kalman.drift is not None)
     centres, belief = law.centres.shape[1], lags.uncertain + loads
@@ -84,8 +94,10 @@ def add_filter(program: Program, kalman: KalmanFilter, observer: Observer) -> No
     program.define(ONE_HOT=lags.encoding.one_hot, PAIRS=len(observer.pairs), KNOTS=0)
     if lags.curve is not None:
         program.define(KNOTS=lags.curve.values.shape[1])
-        program.floats(curve=lags.curve.values)
-    program.indices(z_source=[*law.sources, *range(lags.uncertain, lags.uncertain + taps)])
+        program.floats(curve=lags.curve.values - lowest[:, None])
+    sources = [*law.sources, *range(lags.uncertain, lags.uncertain + taps)]
+    program.indices(z_source=sources)
+    program.floats(z_shift=law.mean - values[sources].numpy())
     program.indices(z_function=[*law.functions, *[0] * taps], tapped=lags.tapped)
     program.indices(is_angle=[dim in angles for dim in range(size)])
     program.indices(first_source=[*observer.singles, *(pair[0] for pair in observer.pairs)])
@@ -93,25 +105,25 @@ def add_filter(program: Program, kalman: KalmanFilter, observer: Observer) -> No
         program.indices(
             sine_source=[-1] * len(observer.singles) + [pair[1] for pair in observer.pairs]
         )
-    program.floats(z_shift=law.mean, z_factor=1 / law.scale, trend=law.trend, poles=law.poles)
+    program.floats(z_factor=1 / law.scale, trend=law.trend, poles=law.poles)
     if centres:
         program.floats(
             law_centres=law.centres.T, law_precisions=law.precisions, law_weights=law.weights
         )
-    program.floats(
-        reading_low=model.ends[0], reading_high=model.ends[1], typical=model.typical_actions
-    )
+    low, high = (end - states[:size] for end in model.ends)
+    program.floats(reading_low=low, reading_high=high, typical=model.typical_actions - lowest)
     program.floats(
         process=model.process, sensor=model.sensor.clamp(min=1e-30), first_variance=model.spread
     )
     if loads:
-        program.floats(drift=kalman.drift)
+        program.floats(drift=kalman.drift, disproof=DISPROOF * model.sensor.sqrt())
     program.state |= {"x": lags.space.size, "load": max(loads, 1), "covariance": belief**2}
     program.parts.append("filter")
     program.scratch += (size + 2) * (lags.uncertain + taps) + 3 * len(law.mean) + 4 * size
     program.operations += (
         law_operations(program) + 4 * belief * size * lags.uncertain + 2 * size * belief**2
     )
+    return states
 
 
 def law_operations(program: Program) -> int:
@@ -121,7 +133,7 @@ def law_operations(program: Program) -> int:
     return readings * (5 * regressors + centres * (6 * regressors + 20))
 
 
-def add_tracker(program: Program, loop: TrackingLoop) -> None:
+def add_tracker(program: Program, loop: TrackingLoop, origin: Float[Tensor, "observed"]) -> None:
     from torchkrl.planners.tracking import numba_solver as solver
 
     tracker, lags = loop.tracker, loop.tracker.model.lags
@@ -152,10 +164,7 @@ def add_tracker(program: Program, loop: TrackingLoop) -> None:
     limited = bool(np.isfinite([goal.least, goal.most]).any())
     program.define(SAMPLES=len(times), LIMITED=limited)
     program.scratch += unknowns + limited * len(times) * lags.readings
-    choices = lags.encoding.actions.choices or ()
-    program.define(OPTIONS=len(choices))
     program.floats(
-        options=choices,
         ramps=ramps,
         sample_weights=np.diff(edges),
         max_move=tracker.max_move * (1 - 1e-6),
@@ -163,8 +172,23 @@ def add_tracker(program: Program, loop: TrackingLoop) -> None:
     program.indices(ends=ends, shifted=tracker.shifted, sample_times=times, outputs=loop.outputs)
     program.floats(spread=goal.spread, error_weights=goal.weights, typical_change=goal.steps)
     program.floats(firmness=goal.firmness[times])
-    program.floats(aim_low=tracker.aims[0], aim_high=tracker.aims[1])
-    program.floats(limit_low=goal.least, limit_high=goal.most, tolerance=tracker.tolerance)
+    program.floats(tolerance=tracker.tolerance, jump=loop.jump)
+    program.floats(typical=tracker.first_guess.numpy() * goal.span)
+    for name, (low, high) in {
+        "aim": tracker.aims,
+        "limit": tracker.limits.bounds("cpu"),
+        "setpoint": loop.setpoint_bounds,
+        "observation": loop.observation_bounds,
+    }.items():
+        shift = origin[: len(low)]
+        program.floats(**{f"{name}_low": low - shift, f"{name}_high": high - shift})
+    program.define(TRADES=len(tracker.trades))
+    if len(tracker.trades):
+        program.define(OPPOSED=solver.OPPOSED, OVERRIDDEN=looping.OVERRIDDEN)
+        program.floats(trades=tracker.trades, idle_share=tracker.idle)
+        program.state["preferred"] = actions
+        program.parts.append("redundancy")
+        program.operations += 6 * tracker.trades.numel() * (tracking.ITERATIONS * unknowns + 3)
     program.state |= {
         "wish": actions,
         "owed": actions,

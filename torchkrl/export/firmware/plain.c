@@ -18,9 +18,8 @@ static void expect(PREFIX_state *state, float *next)
 #endif
 }
 
-static int decide(PREFIX_state *state, const float *seen, int far)
+static int decide(PREFIX_state *state, const float *seen)
 {
-    (void)far;
     memcpy(state->seen, seen, sizeof state->seen);
     imitate(seen, state->action);
     return PREFIX_SOUND;

@@ -1,6 +1,5 @@
 """A C file under construction: its constants, tables, state and parts."""
 
-import math
 import re
 import textwrap
 from dataclasses import dataclass, field
@@ -15,7 +14,9 @@ from torchkrl.errors import InputError
 FAR = 1e30
 # Upper bounds on each part's code on a Cortex-M4 at -O2. The tests compare them with builds.
 CODE_BYTES = {
-    "shell": 1000,
+    "shell": 1300,
+    "options": 150,
+    "redundancy": 900,
     "expansion": 600,
     "plain": 450,
     "filter": 3000,
@@ -33,8 +34,7 @@ def check_name(name: str) -> None:
 
 
 def literal(value: float) -> str:
-    if math.isnan(value):
-        return "NAN"
+    assert value == value, "To some compilers NAN is no constant."
     single = np.float32(min(max(value, -FAR), FAR) * (abs(value) > 1e-37))
     return np.format_float_scientific(single, trim="-") + "f"
 
@@ -76,8 +76,8 @@ class Program:
 
     @property
     def ram_bytes(self) -> int:
-        """The state, and the stack with its saved registers."""
-        return 4 * (sum(self.state.values()) + 2 + self.scratch) + 110 * len(self.parts)
+        """The state, and the stack with its saved registers and the self-test's own state."""
+        return 4 * (2 * (sum(self.state.values()) + 2) + self.scratch) + 110 * len(self.parts)
 
     def source(self, name: str) -> str:
         def part(stem: str) -> str:

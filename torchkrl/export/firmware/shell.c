@@ -1,3 +1,13 @@
+/* Entry i of an observation as the controller counts it: from its origin, and in radians. */
+static float centred(int i, const float *value)
+{
+    float offset = clamp(*value, -FAR, FAR) - AT(origin, i);
+#if DEGREES
+    offset *= AT(unit, i);
+#endif
+    return offset;
+}
+
 void PREFIX_reset(PREFIX_state *state)
 {
     memset(state, 0, sizeof *state);
@@ -10,66 +20,104 @@ void PREFIX_reset(PREFIX_state *state)
 
 void PREFIX_applied(PREFIX_state *state, const float *action)
 {
-    EACH(i, ACTIONS) if (!is_number(action[i])) return;
+    EACH(i, ACTIONS) if (!is_number(&action[i])) return;
+    EACH(i, ACTIONS) {
+        float low = AT(action_low, i), high = AT(action_high, i), value = clamp(action[i], low, high);
 #if PREFIX_SETPOINTS
-    EACH(i, ACTIONS) if (fabsf(action[i] - state->action[i]) > 0) state->wish[i] = action[i];
+        if (fabsf(value - state->action[i]) > 0) state->wish[i] = value;
+#if TRADES
+        if (fabsf(value - state->action[i]) > OVERRIDDEN * (high - low)) state->preferred[i] = value;
 #endif
-    memcpy(state->action, action, sizeof state->action);
+#endif
+        state->action[i] = value;
+    }
     state->told = 1;
+}
+
+/* The safe action if there is one, and else the one in force. */
+static void fall_back(PREFIX_state *state)
+{
+#if SAFE_ACTION
+    EACH(i, ACTIONS) state->action[i] = AT(safe_action, i);
+#elif OPTIONS
+    float in_force[ACTIONS];
+    memcpy(in_force, state->action, sizeof in_force);
+    nearest_option(in_force, state->action);
+#endif
+    state->begun = 0;
 }
 
 int PREFIX_step(PREFIX_state *state, const float *observation, const float *setpoint, float *action)
 {
     float seen[OBSERVED] = {0};
-    int lost = 0, far = 0, refused = 0, status = PREFIX_NO_READING;
+    int lost = 0, far = 0, past = 0, refused = 0, status = PREFIX_NO_READING;
 #if PREFIX_SETPOINTS
     if (setpoint) {
-        EACH(i, PREFIX_SETPOINTS) refused |= !is_number(setpoint[i]);
-        if (!refused) memcpy(state->setpoint, setpoint, sizeof state->setpoint), state->aimed = 1;
+        EACH(i, PREFIX_SETPOINTS) refused |= !is_number(&setpoint[i]);
+        if (!refused) EACH(i, PREFIX_SETPOINTS) state->setpoint[i] = centred(INDEX(outputs, i), &setpoint[i]);
+        if (!refused) state->aimed = 1;
     }
 #endif
     (void)setpoint;
-    EACH(i, OBSERVED) lost |= !is_number(observation[i]);
+    EACH(i, OBSERVED) lost |= !is_number(&observation[i]);
     state->bridged = lost ? state->bridged + (state->bridged <= BRIDGE) : 0;
-    if (lost && (!state->stage || state->bridged > BRIDGE)) {
-        state->stage = 0;
-#if SAFE_ACTION
-        EACH(i, ACTIONS) state->action[i] = AT(safe_action, i);
-#endif
+    if (lost && (!state->begun || state->bridged > BRIDGE)) {
+        fall_back(state);
     } else {
-        if (state->stage) expect(state, seen);
+        if (state->begun) expect(state, seen);
         EACH(i, OBSERVED) {
-            float value = is_number(observation[i]) ? observation[i] : seen[i];
-            far |= value < AT(known_low, i) || value > AT(known_high, i);
-            seen[i] = clamp(value, AT(known_low, i), AT(known_high, i));
+            if (is_number(&observation[i])) {
+                seen[i] = centred(i, &observation[i]);
+#if LIMITS
+                float value = INDEX(wraps, i) ? wrapped(seen[i]) : seen[i];
+                past |= value < AT(declared_low, i) || value > AT(declared_high, i);
+#endif
+            }
+            far |= seen[i] < AT(known_low, i) || seen[i] > AT(known_high, i);
+#if PREFIX_SETPOINTS
+            seen[i] = clamp(seen[i], AT(observation_low, i), AT(observation_high, i));
+#else
+            seen[i] = clamp(seen[i], AT(known_low, i), AT(known_high, i));
+#endif
         }
-        status = decide(state, seen, far);
-        status = lost ? PREFIX_BRIDGED : far ? PREFIX_OUTSIDE_DATA : refused ? PREFIX_BAD_SETPOINT : status;
-        state->stage = (unsigned char)(1 + far);
+        status = decide(state, seen);
+        if (refused) status = PREFIX_BAD_SETPOINT;
+        if (far) status = PREFIX_OUTSIDE_DATA;
+        if (lost) status = PREFIX_BRIDGED;
+        if (past) status = PREFIX_PAST_LIMIT;
+        state->begun = 1;
     }
     state->told = 1;
-    memcpy(action, state->action, sizeof state->action);
+    EACH(i, ACTIONS) action[i] = state->action[i] = clamp(state->action[i], AT(action_low, i), AT(action_high, i));
     return status;
 }
 
-/* Each stored row is an observation, the action in force, the action expected, and its status. */
+/* Each stored row is an observation, setpoints, the action expected, the share of its range by
+ * which that may differ, and the status. The first row's observation is lost. */
+#define TEST_ACTION (OBSERVED + PREFIX_SETPOINTS)
+#define TEST_ROW (TEST_ACTION + ACTIONS + 2)
+
 int PREFIX_selftest(void)
 {
+    const uint32_t not_a_number = 0x7fc00000UL; /* To some compilers NAN is no constant. */
     PREFIX_state state;
-    float row[OBSERVED + 2 * ACTIONS + 1], action[ACTIONS];
+    float row[TEST_ROW], action[ACTIONS];
     PREFIX_reset(&state);
-#if PREFIX_SETPOINTS
-    EACH(i, PREFIX_SETPOINTS) state.setpoint[i] = AT(test_setpoint, i);
-    state.aimed = 1;
-#endif
     EACH(test, TESTS) {
-        int wrong;
-        EACH(i, OBSERVED + 2 * ACTIONS + 1) row[i] = AT(tests, test * (OBSERVED + 2 * ACTIONS + 1) + i);
-        PREFIX_applied(&state, row + OBSERVED);
-        wrong = PREFIX_step(&state, row, NULL, action) != (int)row[OBSERVED + 2 * ACTIONS];
+        int status, wrong;
+        EACH(i, TEST_ROW) row[i] = AT(tests, test * TEST_ROW + i);
+        if (!test) memcpy(row, &not_a_number, sizeof *row);
+        EACH(i, ACTIONS) action[i] = AT(test_applied, i);
+        PREFIX_applied(&state, action);
+        status = PREFIX_step(&state, row, row + OBSERVED, action);
+        wrong = (status == PREFIX_UNREACHABLE ? PREFIX_SOUND : status) != (int)row[TEST_ROW - 1];
+#if PREFIX_SETPOINTS && OPTIONS
+        /* When a switch flips depends on rounding, so this checks the mean that it follows. */
+        if (test) memcpy(action, state.wish, sizeof action);
+#endif
         EACH(i, ACTIONS) {
-            float allowed = TEST_TOLERANCE * (AT(action_high, i) - AT(action_low, i));
-            wrong |= !is_number(action[i]) || fabsf(action[i] - row[OBSERVED + ACTIONS + i]) > allowed;
+            float allowed = row[TEST_ROW - 2] * (AT(action_high, i) - AT(action_low, i));
+            wrong |= !is_number(&action[i]) || fabsf(action[i] - row[TEST_ACTION + i]) > allowed;
         }
         if (wrong) return test + 1;
     }

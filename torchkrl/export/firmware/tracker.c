@@ -15,7 +15,7 @@ static inline float range(int i) { return AT(action_high, i) - AT(action_low, i)
 
 static float share(int i, float action, float *slope)
 {
-    return (bent(i, action, 0, slope) - AT(action_low, i)) / range(i);
+    return bent(i, action, 0, slope) / range(i);
 }
 
 /* Large errors and moves cost their size, and not its square. */
@@ -38,7 +38,7 @@ static APART void add_errors(const PREFIX_state *state, problem *q, int checking
             entry[tap] = when >= 0 && input < ACTIONS ? block[tap] * ACTIONS + input : -1;
             known = entry[tap] >= known && !checking ? (block[tap] + 1) * ACTIONS : known;
             values[UNCERTAIN + tap] = entry[tap] >= 0
-                ? AT(action_low, input) + range(input) * state->plan[entry[tap]]
+                ? range(input) * state->plan[entry[tap]]
                 : state->x[UNCERTAIN - ACTIONS + input - (when < 0 ? when : 0) * INPUTS];
         }
         /* Between samples, the law is taken to be straight. */
@@ -111,6 +111,12 @@ static void add_moves(const PREFIX_state *state, problem *q)
         float steps = AT(ramps, block), gain = q->gain[own];
         float price = MOVE_WEIGHT / (gain * gain * steps) * softened(move / steps / SMALL_MOVE), pull = price * move;
         float most = AT(max_move, own) / range(own) * gain * steps;
+#if TRADES
+        if (is_opposed(state->plan + block * ACTIONS, own)) {
+            float weight = OPPOSED * (float)(INDEX(ends, block) - (block ? INDEX(ends, block - 1) : 0));
+            q->hessian[PACKED(i, i)] += weight, q->slope[i] += weight * (state->plan[i] - AT(idle_share, own));
+        }
+#endif
         if (block && fabsf(move) > most) price += SOFT, pull += SOFT * (move - clamp(move, -most, most));
         q->hessian[PACKED(i, i)] += price, q->slope[i] += pull;
         if (!block) continue;
@@ -163,7 +169,7 @@ static APART void descend(float *plan, problem *q)
             if (most < fabsf(step[i]) * length) length = most / fabsf(step[i]);
         }
         blocked = length < 1;
-        EACH(i, UNKNOWNS) if (!held[i] && is_number(step[i])) {
+        EACH(i, UNKNOWNS) if (!held[i] && is_number(&step[i])) {
             plan[i] += length * step[i];
             EACH(j, UNKNOWNS) q->slope[j] += q->hessian[PACKED(i, j)] * length * step[i];
             held[i] = room(plan, q, i, step[i]) <= 1e-6f;
@@ -180,15 +186,15 @@ static APART void take_over(PREFIX_state *state, const float *seen)
     EACH(round, state->told ? 0 : 3) {
         start(state, seen, effect, UNREST);
         law_at(state->x, effect, change, slopes);
-        EACH(sweep, 6) EACH(i, ACTIONS) {
-            float by_effect[READINGS], along = 0, size = 1e-30f, move;
+        EACH(sweep, 6) EACH(i, ACTIONS) if (AT(max_move, i) > 0) {
+            float by_effect[READINGS], overlap = 0, size = 1e-30f, move;
             EACH(k, READINGS) {
                 float unit = 1 / (AT(typical_change, k) * AT(typical_change, k));
                 by_effect[k] = LAGS ? slopes[k][MEASURED + i] : 0;
                 for (int tap = i; tap < TAPS; tap += INPUTS) by_effect[k] += slopes[k][UNCERTAIN + tap];
-                along += by_effect[k] * change[k] * unit, size += by_effect[k] * by_effect[k] * unit;
+                overlap += by_effect[k] * change[k] * unit, size += by_effect[k] * by_effect[k] * unit;
             }
-            move = clamp(effect[i] - along / size, AT(action_low, i), AT(action_high, i)) - effect[i];
+            move = clamp(effect[i] - overlap / size, 0, range(i)) - effect[i];
             effect[i] += move;
             EACH(k, READINGS) change[k] += by_effect[k] * move;
         }
@@ -201,40 +207,51 @@ static APART void take_over(PREFIX_state *state, const float *seen)
         state->covariance[(UNCERTAIN + k) * (BELIEF + 1)] = change[k] * change[k] + doubt * doubt;
     }
     EACH(i, ACTIONS) state->wish[i] = state->action[i] = state->told ? state->action[i] : bent(i, effect[i], 1, &slope);
-    EACH(i, UNKNOWNS) state->plan[i] = clamp((effect[i % ACTIONS] - AT(action_low, i % ACTIONS)) / range(i % ACTIONS), 0, 1);
+    EACH(i, UNKNOWNS) state->plan[i] = clamp(effect[i % ACTIONS] / range(i % ACTIONS), 0, 1);
+#if TRADES
+    memcpy(state->preferred, state->action, sizeof state->preferred);
+#endif
+}
+
+/* Move to any reading that has jumped. No load does that, so the plant goes on changing as it did. */
+static APART void rebase(PREFIX_state *state, const float *seen)
+{
+    float effect[ACTIONS], change[READINGS], slopes[READINGS][UNCERTAIN + TAPS];
+    int jumped = 0;
+    EACH(k, READINGS) jumped |= fabsf(seen[k] - state->x[k]) > AT(jump, k);
+    effects_of(state->action, effect);
+    if (!jumped) return;
+    EACH(i, UNKNOWNS) state->plan[i] = effect[i % ACTIONS] / range(i % ACTIONS); /* The last plan is no guide. */
+    EACH(after, 2) {
+        law_at(state->x, effect, change, slopes);
+        EACH(k, READINGS) {
+            state->load[k] += after ? -change[k] : change[k];
+            if (fabsf(seen[k] - state->x[k]) > AT(jump, k)) state->x[k] = seen[k];
+        }
+    }
 }
 
 /* An action with levels follows the wish in the mean. */
 static void carry_out(PREFIX_state *state)
 {
 #if OPTIONS
-    float nearest = FAR;
-    EACH(option, OPTIONS) {
-        float distance = 0;
-        EACH(i, ACTIONS) {
-            float offset = state->wish[i] + state->owed[i] - AT(options, option * ACTIONS + i);
-            distance += offset * offset;
-        }
-        if (distance >= nearest) continue;
-        nearest = distance;
-        EACH(i, ACTIONS) state->action[i] = AT(options, option * ACTIONS + i);
-    }
+    float wanted[ACTIONS];
+    EACH(i, ACTIONS) wanted[i] = state->wish[i] + state->owed[i];
+    nearest_option(wanted, state->action);
     EACH(i, ACTIONS) state->owed[i] = clamp(state->owed[i] + state->wish[i] - state->action[i], -range(i), range(i));
 #else
     EACH(i, ACTIONS) state->action[i] = state->wish[i];
 #endif
 }
 
-static int decide(PREFIX_state *state, const float *observation, int far)
+static int decide(PREFIX_state *state, const float *observation)
 {
     float seen[READINGS + DISTURBANCES], slope;
     int unreachable = 0, stuck = 0;
     problem q;
     readings_of(state, observation, seen);
-    /* A jump to or from a far reading is no load. */
-    if (state->stage && (far || state->stage == 2)) start(state, seen, NULL, 1);
-    else if (state->stage) correct(state, seen);
-    if (!state->stage || is_lost(state)) take_over(state, seen);
+    if (state->begun) rebase(state, seen), correct(state, seen);
+    if (!state->begun || is_lost(state)) take_over(state, seen);
 
     memset(&q, 0, sizeof q);
     EACH(k, READINGS) q.wanted[k] = state->x[k];
@@ -242,7 +259,7 @@ static int decide(PREFIX_state *state, const float *observation, int far)
         int k = INDEX(outputs, i);
         float asked = state->setpoint[i] = state->aimed ? state->setpoint[i] : seen[k];
         asked = ANGLES && INDEX(is_angle, k) ? state->x[k] + wrapped(asked - state->x[k]) : asked;
-        q.wanted[k] = clamp(clamp(asked, AT(known_low, k), AT(known_high, k)), AT(aim_low, k), AT(aim_high, k));
+        q.wanted[k] = clamp(clamp(asked, AT(setpoint_low, k), AT(setpoint_high, k)), AT(aim_low, k), AT(aim_high, k));
         unreachable |= fabsf(q.wanted[k] - asked) > AT(tolerance, k);
     }
     state->aimed = 1;
@@ -254,6 +271,11 @@ static int decide(PREFIX_state *state, const float *observation, int far)
         q.gain[i] = clamp(slope, LEAST_SLOPE, FAR);
         state->plan[i] = clamp(state->plan[i], q.least[i], q.most[i]);
     }
+#if TRADES
+    float preferred[ACTIONS];
+    EACH(i, ACTIONS) preferred[i] = share(i, state->preferred[i], &slope);
+    move_towards(q.last, preferred); /* Moves count from there, so the return costs no error. */
+#endif
     EACH(iteration, ITERATIONS) {
         memset(q.hessian, 0, sizeof q.hessian);
         memset(q.slope, 0, sizeof q.slope);
@@ -268,7 +290,7 @@ static int decide(PREFIX_state *state, const float *observation, int far)
         EACH(i, UNKNOWNS) state->plan[i] = before[i] + q.length * (state->plan[i] - before[i]);
     }
     EACH(i, ACTIONS) {
-        float asked = bent(i, AT(action_low, i) + range(i) * state->plan[i], 1, &slope), most = AT(max_move, i);
+        float asked = bent(i, range(i) * state->plan[i], 1, &slope), most = AT(max_move, i);
         /* From an action that was only guessed, any move might be too large. */
         most = state->told || most >= FAR ? most : 0;
         asked = clamp(asked, state->wish[i] - most, state->wish[i] + most);

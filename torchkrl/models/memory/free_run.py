@@ -61,23 +61,36 @@ def run_freely(
     return mean, variance.nan_to_num(far**2, far**2, far**2).clamp(0, far**2)
 
 
-def step_responses(
-    model: Narx, seen: Float[Tensor, "observed"], steps: int
-) -> Float[Tensor, "up_and_down=2 action step reading"]:
-    """What a step of each action adds to a run from rest at `seen`, under typical actions."""
+def stepped_effects(model: Narx) -> Float[Tensor, "up_and_down=2 stepped action"]:
+    """The typical effects, after a step of each action in turn."""
     lags, typical = model.lags, model.typical_actions
     low, high = (
         (0 * typical, 0 * typical + 1)
         if lags.encoding.one_hot
-        else lags.encoding.actions.bounds(seen.device)
+        else lags.encoding.actions.bounds(typical.device)
     )
     moves = (STEP_SHARE * (high - low)).diag()
-    actions = lags.effects(lags.causes(typical) + torch.cat([0 * moves[:1], moves, -moves]))
+    return lags.effects(lags.causes(typical) + torch.stack([moves, -moves]))
+
+
+def step_responses(
+    model: Narx,
+    seen: Float[Tensor, "observed"],
+    steps: int,
+    weights: Float[Tensor, "reading centre"] | None = None,
+) -> Float[Tensor, "up_and_down=2 action step reading"]:
+    """What a step of each action adds to a run from rest at `seen`. An angle's does not wrap."""
+    lags, typical = model.lags, model.typical_actions
+    actions = torch.cat([typical[None], *stepped_effects(model)])
     seen = seen.expand(len(actions), -1)
     belief = KalmanFilter(model).start(lags.at_rest(seen, typical.expand_as(actions)))
     inputs = torch.cat([actions, seen[:, lags.readings :]], 1)[:, None].expand(-1, steps, -1)
-    runs = run_freely(model, belief, inputs)[0]
-    return wrap_axes(runs[1:] - runs[0], lags.encoding.space.angles).unflatten(0, (2, -1))
+    each = None if weights is None else weights.expand(len(actions), -1, -1)
+    runs = run_freely(model, belief, inputs, each)[0]
+    added = runs[1:] - runs[0]
+    changes = added.diff(dim=1, prepend=0 * added[:, :1])
+    turns = wrap_axes(changes, lags.encoding.space.angles) - changes
+    return (added + turns.cumsum(1)).unflatten(0, (2, -1))
 
 
 class Runs(NamedTuple):

@@ -15,6 +15,8 @@ from torchkrl.spaces import wrap_axes
 
 # Of a step's variance. It keeps the gain defined where neither model nor sensor has any noise.
 LEAST_NOISE = 1e-12
+# A reading that is this many deviations of its noise past the model's bound disproves the bound.
+DISPROOF = 3.0
 
 
 class Belief(NamedTuple):
@@ -100,7 +102,27 @@ class KalmanFilter:
             noise = (noise + model.gp.predict(model.lags.regressors(states, actions))[1])[:, None]
         moves = kept + entering @ slopes
         covariance = moves @ covariance @ moves.mT + (entering * noise) @ entering.T + drift
-        return Belief(model.after(states, actions, change), load, covariance)
+        if self.drift is None:
+            return Belief(model.after(states, actions, change), load, covariance)
+        low, high = (end - states[:, : model.lags.readings] for end in model.ends)
+        slack = DISPROOF * model.sensor.sqrt()
+        change = change.clamp(low, high).where((low <= slack) & (high >= -slack), change)
+        moved = model.lags.wrapped(model.lags.shifted(states, actions, change))
+        return Belief(moved, load, covariance)
+
+    def rebased(
+        self, belief: Belief, actions: Controls, seen: States, jump: Float[Tensor, "reading"]
+    ) -> Belief:
+        """A prediction, moved to each reading that is more than a `jump` from it.
+
+        No load makes such a jump, so the plant is expected to go on changing as it did. The jump
+        back from a wild reading then leaves the belief as it was.
+        """
+        size, (states, load, covariance) = len(jump), belief
+        errors = seen[:, :size] - states[:, :size]
+        moved = torch.cat([states[:, :size] + errors * (errors.abs() > jump), states[:, size:]], 1)
+        before, after = (self.model.change(each, actions)[0] for each in (states, moved))
+        return Belief(moved, load + before - after, covariance)
 
     def correct(self, belief: Belief, seen: States) -> Belief:
         """`seen` is the readings and then the disturbances."""

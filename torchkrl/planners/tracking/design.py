@@ -11,7 +11,7 @@ from torchkrl.envs.base import Task
 from torchkrl.models.memory.free_run import step_responses
 from torchkrl.models.memory.kalman import KalmanFilter
 from torchkrl.models.memory.narx import Narx
-from torchkrl.planners.tracking.loop import TrackingLoop
+from torchkrl.planners.tracking.loop import MARGIN, TrackingLoop
 from torchkrl.planners.tracking.tracker import Tracker
 from torchkrl.planners.tracking.trials import Outcome, Plants, Trials, driven_by, plausible
 from torchkrl.spaces import Space, tensor, varying
@@ -20,8 +20,6 @@ from torchkrl.spaces import Space, tensor, varying
 SETTLED, HORIZONS = 0.1, (12, 90)
 # A response that never settles counts until it has moved so many spreads.
 RUNAWAY = 6.0
-# Readings this share of their range beyond those seen are far from the data.
-MARGIN = 1.0
 # Of a reading's spread. No real sensor is better, and the filter needs a scale.
 LEAST_NOISE = 5e-4
 # The candidates: move weights, and the steps over which the load is averaged.
@@ -67,6 +65,8 @@ def trials_for(loop: TrackingLoop, seen: Tensor) -> Trials:
     goal = goal.where(tracker.weights > 0, middle[:size]).clamp(low, high).clamp(least, most)
     starts = torch.cat([goal, middle[size:]]).repeat(len(loop.outputs), 1)
     sizes = (STEP_NOISES * tracker.model.sensor.sqrt()).clamp(tracker.spread, 2 * tracker.spread)
+    angles = list(tracker.model.lags.encoding.space.angles)
+    sizes[angles] = sizes[angles].clamp(max=math.pi / 2)  # Far from the other way round.
     for row, dim in enumerate(loop.outputs):
         options = goal[dim] + sizes[dim] * tensor([-1.0, 1.0], seen.device)
         options = options.clamp(low[dim], high[dim]).clamp(least[dim], most[dim])
@@ -126,7 +126,7 @@ def design(
     )
 
     low, high = seen.aminmax(dim=0)
-    reach = MARGIN * (high - low).maximum(1e-3 * high.abs())
+    reach = MARGIN * (high - low).where(varying(seen), 1e-3 * high.abs())
     reach[list(space.angles)] = math.inf
     known = Space(task.observations.names, (low - reach).tolist(), (high + reach).tolist())
     loop = TrackingLoop(KalmanFilter(model), tracker, known, list(goal.outputs), setpoints)

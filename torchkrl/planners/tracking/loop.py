@@ -7,18 +7,24 @@ import numpy as np
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchkrl.dynamics import Controls, States
 from torchkrl.errors import InputError
-from torchkrl.models.memory.kalman import KalmanFilter
+from torchkrl.models.memory.kalman import DISPROOF, KalmanFilter
 from torchkrl.planners.tracking.tracker import Tracker
 from torchkrl.records import record
 from torchkrl.spaces import Space, as_array
 
 Memory = Float[Tensor, "point entry"]
 
-# What the last step was.
-NEW, SOUND, FAR = 0.0, 1.0, 2.0
+# Readings this share of their range beyond those seen are far from the data.
+MARGIN = 1.0
+# To keep the arithmetic sound, readings count up to so many ranges beyond that. Setpoints count
+# half as far, so that feedback never ends.
+FARTHEST = 1000.0
+# An applied action was put there by someone else if it is this share of its range from ours.
+OVERRIDDEN = 0.02
 # How far from rest the plant is taken to be at the start, as a share of the data's unrest. More
 # would turn the noise of the first readings into a bump.
 UNREST = 0.03
@@ -28,15 +34,16 @@ class Parts(NamedTuple):
     """A memory. `told` says whether `action` is known to be in force.
 
     An action with levels follows a continuous `wish`, and `owed` is what rounding has left over.
-    A setpoint of NaN stands for the first reading.
+    A setpoint of NaN stands for the first reading. `preferred` is where the actions were last put.
     """
 
-    stage: Float[Tensor, "point 1"]
+    begun: Float[Tensor, "point 1"]
     told: Float[Tensor, "point 1"]
     unreachable: Float[Tensor, "point 1"]
     action: Controls
     wish: Controls
     owed: Controls
+    preferred: Controls
     setpoints: Float[Tensor, "point reading"]
     rest: Tensor
     plan: Tensor
@@ -48,7 +55,7 @@ class Parts(NamedTuple):
 
 @record("tracking_loop")
 class TrackingLoop:
-    """One replica's tracking controller. Beyond `known`, a reading counts as the nearest within."""
+    """One replica's tracking controller. Beyond `known`, a reading is far from the data."""
 
     filter: KalmanFilter
     tracker: Tracker
@@ -60,11 +67,29 @@ class TrackingLoop:
     def _sizes(self) -> list[int]:
         actions, readings = len(self.tracker.max_move), len(self.setpoints)
         plan = len(self.tracker.ends) * actions
-        return [1, 1, 1, *[actions] * 3, readings, readings + actions, plan, self.filter.size]
+        return [1, 1, 1, *[actions] * 4, readings, readings + actions, plan, self.filter.size]
 
     @cached_property
     def _box(self) -> tuple[Tensor, Tensor]:
         return self.known.bounds(self.setpoints.device)
+
+    @cached_property
+    def jump(self) -> Float[Tensor, "reading"]:
+        """Each reading's range in the data. No load moves it that far in one step."""
+        low, high = self._box
+        return ((high - low) / (1 + 2 * MARGIN))[: len(self.setpoints)].clamp(min=1e-100)
+
+    @cached_property
+    def observation_bounds(self) -> tuple[Tensor, Tensor]:
+        """Past `known`, the load estimate takes over from the model of a disturbance."""
+        (low, high), measured = self._box, self.known.size - len(self.jump)
+        reach = pad(FARTHEST * self.jump, (0, measured))
+        return low - reach, high + reach
+
+    @cached_property
+    def setpoint_bounds(self) -> tuple[Tensor, Tensor]:
+        low, high = (end[: len(self.jump)] for end in self._box)
+        return low - FARTHEST / 2 * self.jump, high + FARTHEST / 2 * self.jump
 
     @cached_property
     def _aimed_entries(self) -> Tensor:
@@ -85,6 +110,9 @@ class TrackingLoop:
     def applied(self, memory: Memory, actions: Controls) -> Memory:
         parts = self.parts(memory := memory.clone())
         parts.wish.copy_(parts.wish.where((actions == parts.action) & (parts.told > 0), actions))
+        low, high = self.tracker.bounds
+        put = (actions - parts.action).abs() > OVERRIDDEN * (high - low)
+        parts.preferred.copy_(actions.where(put, parts.preferred))
         parts.action.copy_(actions)
         parts.told.fill_(1.0)
         return memory
@@ -106,6 +134,7 @@ class TrackingLoop:
         return parts._replace(
             action=action,
             wish=action,
+            preferred=action,
             setpoints=parts.setpoints.where(parts.setpoints.isfinite(), readings),
             rest=torch.cat([readings, shares], 1),
             plan=shares.repeat(1, len(tracker.ends)),
@@ -116,37 +145,38 @@ class TrackingLoop:
     def _noise(self) -> tuple[np.ndarray, np.ndarray]:
         model, drift = self.filter.model, self.filter.drift
         assert drift is not None
-        rows = torch.stack([model.process, model.sensor, *model.ends])
+        rows = torch.stack(
+            [model.process, model.sensor, *model.ends, DISPROOF * model.sensor.sqrt()]
+        )
         return as_array(rows), as_array(drift.view(-1, len(self.setpoints)))
 
-    def _believed(self, parts: Parts, seen: States, broken: Tensor) -> Tensor:
-        """A jump to or from a far reading is no load, so the filter takes up the reading anew."""
+    def _believed(self, parts: Parts, seen: States) -> Tensor:
         from torchkrl.planners.tracking import numba_solver as solver
 
-        kalman, lags = self.filter, self.filter.model.lags
+        kalman, law = self.filter, self.tracker.arrays[0]
         beliefs, effects = as_array(parts.belief), self.tracker.effects(as_array(parts.action))
-        solver.estimate(self.tracker.arrays[0], *self._noise, beliefs, effects, as_array(seen))
+        innovations = solver.estimate(law, *self._noise, beliefs, effects, as_array(seen))
         belief = torch.as_tensor(beliefs, device=seen.device)
-        if not broken.any():
+        jumped = (seen.new_tensor(innovations).abs() > self.jump).any(1, keepdim=True)
+        if not (jumped & (parts.begun > 0)).any():
             return belief
-        expected = kalman.predict(kalman.unflattened(parts.belief), lags.effects(parts.action))
-        states = kalman.unflattened(belief).states.clone()
-        states[:, : lags.uncertain] = expected.states[:, : lags.uncertain]
-        states[:, : lags.measured] = lags.at_rest(seen, parts.action)[:, : lags.measured]
-        return kalman.start(states, expected.load).flattened().where(broken, belief)
+        taken = seen.new_tensor(effects)
+        expected = kalman.predict(kalman.unflattened(parts.belief), taken)
+        rebased = kalman.correct(kalman.rebased(expected, taken, seen, self.jump), seen)
+        return rebased.flattened().where(jumped, belief)
 
     def advance(self, observations: States, memory: Memory) -> tuple[Controls, Memory]:
-        parts, (low, high), tracker = self.parts(memory), self._box, self.tracker
-        observations = self.filter.model.lags.wrapped(observations)
-        seen, new = observations.clamp(low, high), parts.stage == NEW
-        far = (seen != observations).any(1, keepdim=True)
-        parts = parts._replace(belief=self._believed(parts, seen, far | (parts.stage == FAR)))
-        new = new | ~parts.belief.isfinite().all(1, keepdim=True)
+        parts, tracker = self.parts(memory), self.tracker
+        seen = self.filter.model.lags.wrapped(observations).clamp(*self.observation_bounds)
+        parts = parts._replace(belief=self._believed(parts, seen))
+        new = (parts.begun == 0) | ~parts.belief.isfinite().all(1, keepdim=True)
         if new.any():
             parts = self.parts(self._started(parts, seen).joined().where(new, parts.joined()))
         belief = self.filter.unflattened(parts.belief)
-        wanted = parts.setpoints.clamp(low[: len(self.setpoints)], high[: len(self.setpoints)])
-        decision = tracker.decide(belief, wanted, parts.wish, parts.plan, parts.rest)
+        wanted = parts.setpoints.clamp(*self.setpoint_bounds)
+        decision = tracker.decide(
+            belief, wanted, parts.wish, parts.plan, parts.rest, parts.preferred
+        )
         # From an action that was only guessed, any move might be too large.
         wish = decision.actions.where((parts.told > 0) | tracker.max_move.isinf(), parts.action)
         encoding, action, owed = self.filter.model.lags.encoding, wish, parts.owed
@@ -156,13 +186,15 @@ class TrackingLoop:
                 -(span := tracker.bounds[1] - tracker.bounds[0]), span
             )
         beyond = ((wanted != parts.setpoints) & (tracker.weights > 0)).any(1)
-        flags = (
-            far.double() + SOUND,
-            torch.ones_like(parts.told),
-            (decision.unreachable | beyond)[:, None],
-        )
-        after = Parts(
-            *flags, action, wish, owed, parts.setpoints, decision.rest, decision.plan, parts.belief
+        after = parts._replace(
+            begun=torch.ones_like(parts.begun),
+            told=torch.ones_like(parts.told),
+            unreachable=(decision.unreachable | beyond)[:, None],
+            action=action,
+            wish=wish,
+            owed=owed,
+            rest=decision.rest,
+            plan=decision.plan,
         )
         return action, self._stored(after, memory)
 

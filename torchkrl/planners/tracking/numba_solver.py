@@ -20,6 +20,8 @@ inlined = partial(compiled, forceinline=True)
 
 # The penalties on passing a limit of a reading and of an action, beside a unit one on errors.
 SOFT, HARD = 1e3, 1e8
+# The penalty, for each step, on an action that others cancel. It outranks errors, but not limits.
+OPPOSED = 30.0
 # A share of each planned change that the model may have missed. A limit is approached with that
 # much to spare.
 OVERSHOOT = 0.25
@@ -64,6 +66,8 @@ class Goal(NamedTuple):
     most: Array
     steps: Array  # A typical change.
     firmness: Array  # By step too.
+    idle: Array  # Each action's share when it is off.
+    trades: Array  # See `redundancy.trades`.
     iterations: int
 
 
@@ -205,6 +209,25 @@ def _set(terms: Array, row: int, value: float, low: float, high: float, weight: 
 
 
 @inlined
+def _uncancelled(goal: Goal, shares: Array, action: int) -> tuple[float, float]:
+    """An action's bounds. If all others of a trade are further along it, it stops at idle."""
+    low, high = -math.inf, math.inf
+    for trade in goal.trades:
+        for way in (-1.0, 1.0):
+            if not trade[action]:
+                continue
+            own, last = max(way * (shares[action] - goal.idle[action]) / trade[action], 0.0), True
+            for i in range(len(trade)):
+                if trade[i] and i != action:
+                    last = last and way * (shares[i] - goal.idle[i]) / trade[i] > own
+            if last and way * trade[action] > 0:
+                high = goal.idle[action]
+            elif last:
+                low = goal.idle[action]
+    return low, high
+
+
+@inlined
 def _terms(
     goal: Goal, now: Array, wanted: Array, moves: Array, plan: Array, path: Array
 ) -> tuple[Array, Array]:
@@ -214,12 +237,18 @@ def _terms(
     weight of a move.
     """
     actions, unknowns = len(goal.low), len(plan)
-    rows = np.zeros((3 * unknowns + 2 * len(path) * len(now), unknowns))
+    rows = np.zeros((4 * unknowns + 2 * len(path) * len(now), unknowns))
     terms, r = np.empty((len(rows), 4)), 0
     for entry in range(unknowns):
         block, own = entry // actions, moves[entry % actions]
         rows[r, entry] = 1
         r = _set(terms, r, plan[entry], 0 if block else own[1], 1 if block else own[2], HARD)
+        if len(goal.trades):
+            shares = plan[block * actions : (block + 1) * actions]
+            low, high = _uncancelled(goal, shares, entry % actions)
+            length = goal.ends[block] - (goal.ends[block - 1] if block else 0)
+            rows[r, entry] = 1
+            r = _set(terms, r, plan[entry], low, high, OPPOSED * length)
         # A block's jump stands for a ramp from the middle of the one before.
         steps = 1.0
         if block:
@@ -249,10 +278,11 @@ def _terms(
 
 
 @inlined
-def _cost(terms: Array, weights: Array) -> float:
+def _cost(values: Array, terms: Array) -> float:
+    """Of these values, under the bounds and weights of `terms`."""
     total = 0.0
     for r in range(len(terms)):
-        total += weights[r] * _excess(terms[r, 0], terms[r, 1], terms[r, 2]) ** 2
+        total += terms[r, 3] * _excess(values[r], terms[r, 1], terms[r, 2]) ** 2
     return total if math.isfinite(total) else math.inf
 
 
@@ -307,16 +337,18 @@ def _wrap(law: Law, readings: Array) -> None:
 
 def estimate(
     law: Law, noise: Array, drifts: Array, beliefs: Array, effects: Array, seen: Array
-) -> None:
+) -> Array:
     """`KalmanFilter`'s `predict` and `correct`, in place on flattened beliefs with a load.
 
-    The rows of `noise` are the readings' process noise, their sensor noise and their two bounds.
+    The rows of `noise` are the readings' process noise, their sensor noise, their two bounds, and
+    how far past those they must be to disprove them. Returns the innovations.
     """
     readings, size = noise.shape[1], law.measured + len(law.poles)
     both, measured = size + readings, seen.shape[1] - readings
     first = beliefs.shape[1] - both * both
     z, change, taps = np.empty(len(law.mean)), np.empty(readings), np.empty(len(law.inputs))
     slopes, errors = np.empty((readings, size + len(taps))), np.zeros(readings)
+    innovations = np.empty((len(beliefs), readings))
     for point in range(len(beliefs)):
         x, load = beliefs[point, : first - readings], beliefs[point, first - readings : first]
         history = np.concatenate((effects[point], x[size:]))
@@ -330,7 +362,13 @@ def estimate(
             if i >= 2 * readings:
                 x[i], moves[i, i - readings] = x[i - readings], 1.0
                 continue
-            step = min(max(change[own] + load[own], noise[2, own] - x[own]), noise[3, own] - x[own])
+            step, low, high = (
+                change[own] + load[own],
+                noise[2, own] - x[own],
+                noise[3, own] - x[own],
+            )
+            if low <= noise[4, own] and high >= -noise[4, own]:
+                step = min(max(step, low), high)
             x[i], moves[i, size + own] = step + x[i] * (i < readings), 1.0
             for j in range(size):
                 moves[i, j] += slopes[own, j]
@@ -346,6 +384,9 @@ def estimate(
             added[size + i, size + i] = drifts[point % len(drifts), i]
         stored = beliefs[point, first:]
         covariance = moves @ stored.copy().reshape(both, both) @ moves.T + added
+        for k in range(readings):
+            innovations[point, k] = seen[point, k] - x[k]
+        _wrap(law, innovations[point])
         for k in range(readings):  # The sensors' errors are independent.
             errors[k] = seen[point, k] - x[k]
             _wrap(law, errors)
@@ -360,6 +401,7 @@ def estimate(
             x[size + i] = seen[point, readings + i]
         for i in range(both * both):
             stored[i] = covariance[i // both, i % both]
+    return innovations
 
 
 def equilibria(
@@ -386,12 +428,12 @@ def optimise(
         rows, terms = _terms(goal, now, wanted[i], moves[i], plan, path)
         paths[i] = path[:, :, unknowns]
         for _ in range(goal.iterations):
-            step, cost = _minimise(rows, terms), _cost(terms, terms[:, 3])
+            step, cost = _minimise(rows, terms), _cost(terms[:, 0], terms)
             for length in STEP_LENGTHS:
                 tried = np.minimum(np.maximum(plan + length * step, 0.0), 1.0)
                 _predict(law, goal, states[i], loads[i], tried, path)
                 new_rows, new_terms = _terms(goal, now, wanted[i], moves[i], tried, path)
-                if _cost(new_terms, terms[:, 3]) <= cost * (1 + 1e-9) < math.inf:
+                if _cost(new_terms[:, 0], terms) <= cost * (1 + 1e-9) < math.inf:
                     plan[:], rows, terms, paths[i] = (
                         tried,
                         new_rows,

@@ -1,5 +1,6 @@
 """What a tracking controller is predicted to do, beside a PI tuned on the same model."""
 
+from itertools import compress
 from typing import Any
 
 import torch
@@ -54,7 +55,11 @@ class ControllerReport:
     load_from: int
 
     def warnings(self) -> list[str]:
-        said = []
+        said = [
+            f"The data shows no effect of {name!r} on what is controlled, so the controller leaves "
+            "it where it was put. If it has one, log larger steps of it."
+            for name in self.summary.get("held_actions", ())
+        ]
         for name, step in self.summary["steps"].items():
             offset = step["gp_mpc"]["offset"]
             if offset["high"] > LOST * abs(step["to"] - step["from"]) > 0:
@@ -71,12 +76,16 @@ class ControllerReport:
         return said
 
 
-def predict_trials(loop: TrackingLoop, trials: Trials) -> ControllerReport:
+def predict_trials(
+    loop: TrackingLoop, trials: Trials, scales: Float[Tensor, "observed"]
+) -> ControllerReport:
+    """In the user's units, of which there are `scales` in each of the model's."""
     model, outputs, pi = loop.tracker.model, loop.outputs, tuned_pi(trials, loop.outputs)
     plants, names, own = plausible(model), model.lags.encoding.space.names, range(len(outputs))
     outcomes = [trials.run(control, 1, plants) for control in (driven_by(loop), pi.control(trials))]
     starts, goal = trials.starts[own, outputs], trials.goal[outputs]
     errors = torch.stack([each.errors[:, 0, :, own, outputs] for each in outcomes])
+    starts, goal, errors = (part * scales[outputs] for part in (starts, goal, errors))
     steps: dict[str, Any] = {}
     for row, dim in enumerate(outputs):
         steps[names[dim]] = {"from": float(starts[row]), "to": float(goal[row])}
@@ -87,18 +96,22 @@ def predict_trials(loop: TrackingLoop, trials: Trials) -> ControllerReport:
             found["mean_error"] = error[trials.stepped.start :].abs().mean(0)
             steps[names[dim]][name] = {key: _spread(values) for key, values in found.items()}
     ours, theirs = (float(trials.error(each)[0, 0]) for each in outcomes)
-    actions = model.lags.encoding.actions.names
+    actions, (low, high) = model.lags.encoding.actions.names, loop.tracker.bounds
     gains = [
         {
             "output": names[dim],
             "action": actions[axis],
-            "gain": float(gain),
+            "gain": float(gain / scales[dim]),
             "integral_steps": float(time),
+            "proportional_band": float(
+                ((high - low)[axis] * scales[dim] / gain.abs()).nan_to_num()
+            ),
         }
         for dim, axis, gain, time in zip(*pi, strict=True)
     ]
     summary = {"steps": steps, "pi": gains, "error_ratio": ours / max(theirs, 1e-300)}
     summary |= {"pi_is_as_good": theirs <= AS_GOOD * ours, "horizon": loop.tracker.horizon}
+    summary["held_actions"] = list(compress(actions, loop.tracker.held))
     times = torch.arange(errors.shape[1], device=goal.device)[:, None]
     setpoints = starts.where(times < trials.stepped.start, goal)
     taken = torch.stack([each.actions[:, 0] for each in outcomes])

@@ -13,6 +13,7 @@ from torchkrl.models.memory.curve import Curve
 from torchkrl.models.memory.kalman import Belief
 from torchkrl.models.memory.narx import Narx
 from torchkrl.models.memory.priors import NO_SIGNAL
+from torchkrl.planners.tracking import redundancy
 from torchkrl.planners.trajectory.expansion import Expansion
 from torchkrl.records import record
 from torchkrl.spaces import Space, as_array, embedded_dims, wrap_axes
@@ -72,6 +73,8 @@ class Tracker:
         limits: that a plan keeps the readings within.
         max_move: of each action in a step.
         firmness: of the limits at each step of a plan, up to 1.
+        held: the actions with no effect, whose `max_move` is then 0.
+        trades: see `redundancy.trades`. Both follow from the model unless they are given.
     """
 
     model: Narx
@@ -83,6 +86,19 @@ class Tracker:
     move_weight: Float[Tensor, "*point"]
     firmness: Float[Tensor, "step reading"]
     blocks: int = MOST_BLOCKS
+    held: Bool[Tensor, "action"] = None  # type: ignore[assignment]
+    trades: Float[Tensor, "trade action"] = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        if self.held is not None:
+            return
+        held, trades = self.max_move < 0, self.max_move.new_zeros(0, len(self.max_move))
+        if len(held) > 1:
+            gains = redundancy.action_gains(self.model, self.horizon) / self.spread[:, None]
+            limited = torch.stack(self.limits.bounds(held.device)).isfinite().any(0)
+            held = redundancy.ineffective(gains, self.weights > 0, limited)
+            trades = redundancy.trades(gains[0, -1, self.weights > 0], held)
+        vars(self).update(held=held, trades=trades, max_move=self.max_move.masked_fill(held, 0))
 
     @cached_property
     def ends(self) -> np.ndarray:
@@ -95,6 +111,17 @@ class Tracker:
     @cached_property
     def bounds(self) -> tuple[Tensor, Tensor]:
         return self.model.lags.encoding.actions.bounds(self.spread.device)
+
+    @cached_property
+    def idle(self) -> Float[Tensor, "action"]:
+        """The share of each effect when its action is nearest to zero."""
+        return self.shares((0 * self.bounds[0]).clamp(*self.bounds))
+
+    @cached_property
+    def first_guess(self) -> Float[Tensor, "action"]:
+        """Of the shares in force when nobody has said. Actions that are to spare are off."""
+        typical = self.shares(self.model.lags.causes(self.model.typical_actions))
+        return self.idle.where(self.held | (self.trades != 0).any(0), typical)
 
     @cached_property
     def aims(self) -> tuple[Tensor, Tensor]:
@@ -113,7 +140,7 @@ class Tracker:
         arrays = map(
             as_array, (low, high - low, *by_reading, scale.where(scale > 0, 1.0), self.firmness)
         )
-        goal: list[Any] = [self.ends, *arrays, ITERATIONS]
+        goal: list[Any] = [self.ends, *arrays, *map(as_array, (self.idle, self.trades)), ITERATIONS]
         return law_of(self.model), solver.Goal(*goal)
 
     @cached_property
@@ -147,17 +174,38 @@ class Tracker:
         from torchkrl.planners.tracking import numba_solver as solver
 
         (law, goal), size = self.arrays, len(self.spread)
-        typical = self.shares(self.model.lags.causes(self.model.typical_actions))
-        rests = as_array(torch.cat([states[:, :size], typical.expand(len(states), -1)], 1))
+        rests = as_array(torch.cat([states[:, :size], self.first_guess.expand(len(states), -1)], 1))
         readings, free = rests[:, :size].copy(), np.full(size, np.inf)
         goal = goal._replace(least=-free, most=free, iterations=3 * goal.iterations)
         solver.equilibria(law, goal, as_array(states), 0 * readings, readings, np.ones(size), rests)
-        return self.actions(states.new_tensor(rests[:, size:]).nan_to_num(0.5))
+        shares = states.new_tensor(rests[:, size:]).nan_to_num(0.5)
+        return self.actions(self.first_guess.where(self.held, shares))
+
+    def _towards(self, shares: np.ndarray, preferred: np.ndarray) -> np.ndarray:
+        """A little nearer to the preferred shares, by trades that make no actions cancel."""
+        now, wanted, idle, trades = map(
+            torch.from_numpy, (shares, preferred, self.arrays[1].idle, self.arrays[1].trades)
+        )
+        for trade in trades:
+            move = ((wanted - now) @ trade)[:, None] * trade / self.horizon
+            room = ((1 - now).where(move > 0, now) / move.abs()).where(move != 0, 1.0)
+            moved = now + move * room.amin(1, keepdim=True).clamp(0, 1)
+            now = moved.where(redundancy.cancelled(moved - idle, trade) == 0, now)
+        return now.numpy()
 
     def decide(
-        self, belief: Belief, setpoints: Readings, last: Controls, plan: Tensor, rest: Tensor
+        self,
+        belief: Belief,
+        setpoints: Readings,
+        last: Controls,
+        plan: Tensor,
+        rest: Tensor,
+        preferred: Controls,
     ) -> Decision:
-        """From the `last` actions, and the plan and the equilibrium of the step before."""
+        """From the `last` actions, and the plan and the equilibrium of the step before.
+
+        Where the outputs leave the actions free, they return to those that are `preferred`.
+        """
         from torchkrl.planners.tracking import numba_solver as solver
 
         # In NumPy, since torch's overhead on arrays this small would be most of a step's time.
@@ -176,6 +224,8 @@ class Tracker:
         segments = (before[..., None] > knots[:, 1:-1]).sum(2)
         slopes = (np.diff(values) / np.diff(knots))[range(len(low)), segments].clip(LEAST_SLOPE)
         shares = (self.effects(np.array([before, least, most])) - low) / goal.span
+        if len(goal.trades):  # Moves count from there, so the return costs no error.
+            shares[0] = self._towards(shares[0], as_array(self.shares(preferred)))
         moves = np.stack([*shares, max_move * slopes / goal.span, move_weight / slopes**2], 2)
         wanted = asked.clip(*aims)
         plans = as_array(plan).reshape(len(plan), len(self.ends), -1)[:, self.shifted]

@@ -1,0 +1,115 @@
+"""The firmware's header, which is also its manual."""
+
+from typing import NamedTuple
+
+from torchkrl.envs import Task
+from torchkrl.export.c_text import harmless
+from torchkrl.export.firmware.program import Program, literal
+from torchkrl.export.small import Small
+
+HEADER = """\
+/* A controller made by torchkrl, in C99 with no heap and no variables outside its state.
+ * It comes from {run}.
+ *
+ * Call {name}_reset before each trial, and {name}_step once for
+ * {pace}.
+ *
+{entries}
+ *
+ * {name}_step returns a {name}_status, and always writes an action within its limits.
+ * `setpoint` may be NULL. {name}_applied says what the actuator really did since the last step or,
+ * before the first, which action is in force. {name}_selftest returns 0 if this build is sound.
+ */
+#ifndef TORCHKRL_{name}_H
+#define TORCHKRL_{name}_H
+
+{defines}
+
+typedef enum {{
+    {name}_SOUND,
+    {name}_BRIDGED,      /* A reading was NaN or infinite, and a prediction took its place. */
+    {name}_NO_READING,   /* That cannot go on, so {fallback}. */
+    {name}_OUTSIDE_DATA, /* A reading is far from the data, where the model is a guess. */
+    {name}_UNREACHABLE,  /* It heads for the nearest point to the setpoint that it can reach. */
+    {name}_BAD_SETPOINT, /* The setpoint was NaN or infinite, so the last one holds. */
+    {name}_PAST_LIMIT    /* A reading is beyond a declared limit. */
+}} {name}_status;
+
+typedef struct {{
+{fields}
+    long bridged;
+    unsigned char begun, told, aimed;
+}} {name}_state;
+
+#ifdef __cplusplus
+extern "C" {{
+#endif
+
+void {name}_reset({name}_state *state);
+int {name}_step({name}_state *state, const float *observation, const float *setpoint,
+    float *action);
+void {name}_applied({name}_state *state, const float *action);
+int {name}_selftest(void);
+
+#ifdef __cplusplus
+}}
+#endif
+#endif
+"""
+
+
+class Provenance(NamedTuple):
+    """The run that a controller comes from. `digest` is the SHA-256 of its checkpoint."""
+
+    name: str
+    learner: str
+    replica: int
+    digest: str
+    sample_time: float | None
+    time_unit: str
+
+
+def _entries(small: Small, task: Task) -> list[str]:
+    seen, actions, scales = task.observations, task.actions, task.scales("cpu")
+    entries = []
+    for dim, name in enumerate(seen.names):
+        low, high = (float(end[dim] * scales[dim]) for end in small.trained)
+        unit = (" in radians" if scales[dim] == 1 else " in degrees") * (dim in seen.angles)
+        entry = f"observation[{dim}]: {harmless(name)}{unit}, trained from {low:.7g} to {high:.7g}"
+        for side, ends in (("above", "low"), ("under", "high")) if task.limits else ():
+            end = getattr(task.limits, ends)[dim] * float(scales[dim])
+            entry += f", kept {side} {end:.7g}" * (abs(end) < float("inf"))
+        entries.append(entry)
+    outputs = task.tracking.outputs if task.tracking else []
+    entries += [f"setpoint[{i}]: {harmless(seen.names[dim])}" for i, dim in enumerate(outputs)]
+    ranges = zip(actions.names, actions.low, actions.high, strict=True)
+    return entries + [
+        f"action[{i}]: {harmless(name)}, from {low:.7g} to {high:.7g}"
+        for i, (name, low, high) in enumerate(ranges)
+    ]
+
+
+def header(name: str, program: Program, small: Small, task: Task, source: Provenance) -> str:
+    defines: dict[str, object] = {
+        "OBSERVATIONS": task.observations.size,
+        "SETPOINTS": len(task.tracking.outputs) if task.tracking else 0,
+        "ACTIONS": task.actions.size,
+    }
+    pace = "each step of the environment or the log that it learned from"
+    if source.sample_time is not None:
+        pace = f"each sample time of {source.sample_time:g} {harmless(source.time_unit)}"
+        defines["SAMPLE_TIME"] = f"{float(source.sample_time)!r}f"
+    fallback = "the last action holds: no safe action was declared"
+    if task.safe_action is not None:
+        fallback = f"the action is {name}_SAFE_ACTION"
+        defines["SAFE_ACTION"] = "{" + ", ".join(map(literal, task.safe_action)) + "}"
+    return HEADER.format(
+        name=name,
+        run=f"replica {source.replica} of the {harmless(source.learner)} run "
+        f"{harmless(source.name)}, whose checkpoint has the SHA-256\n * {source.digest}",
+        pace=pace,
+        entries="\n".join(f" * {entry}" for entry in _entries(small, task)),
+        defines="\n".join(f"#define {name}_{key} {value}" for key, value in defines.items()),
+        fallback=fallback,
+        fields="\n".join(f"    float {field}[{size}];" for field, size in program.state.items()),
+    )

@@ -1,0 +1,77 @@
+"""Actions to spare: those with no effect, and those that can replace each other."""
+
+from itertools import combinations
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from torchkrl.models.memory.free_run import step_responses, stepped_effects
+from torchkrl.models.memory.narx import Narx
+from torchkrl.spaces import embedded_dims
+
+Gains = Float[Tensor, "model step reading action"]
+
+# An action has no effect unless, less two standard errors, it has this share of the strongest's.
+LEAST_EFFECT = 0.02
+# An action takes part in a trade if it gives at least this share of the largest contribution.
+LEAST_PART = 1 / 3
+
+
+def _mean_observation(model: Narx) -> Float[Tensor, "observed"]:
+    """Of the data, with any angle at zero."""
+    lags, mean = model.lags, model.gp.input_mean
+    angles, readings = lags.encoding.space.angles, mean.new_zeros(lags.readings)
+    lines = embedded_dims(lags.readings, angles)[: lags.readings - len(angles)]
+    readings[lines] = mean[: len(lines)]
+    inputs = mean[-len(lags.tapped) :][: len(lags.dead_times)]
+    return torch.cat([readings, inputs[lags.encoding.actions.size :]])
+
+
+def action_gains(model: Narx, steps: int) -> Gains:
+    """The response to each effect's whole range, in the model and then in each of its variants."""
+    low, high = model.lags.encoding.actions.bounds(model.sensor.device)
+    seen, (up, down) = _mean_observation(model), stepped_effects(model).diagonal(0, 1, 2)
+    each = [None, *(() if model.variants is None else model.variants)]
+    responses = torch.stack([step_responses(model, seen, steps, weights) for weights in each])
+    return (responses[:, 0] - responses[:, 1]).permute(0, 2, 3, 1) * (high - low) / (up - down)
+
+
+def ineffective(
+    gains: Gains, tracked: Bool[Tensor, "reading"], limited: Bool[Tensor, "reading"]
+) -> Bool[Tensor, "action"]:
+    """The actions that the data shows no use for. Each output keeps its strongest."""
+    peaks, when = gains[0].abs().max(0)
+    at_peaks = gains.gather(1, when.expand(len(gains), 1, -1, -1))[:, 0]
+    error = ((at_peaks - at_peaks[0]).square().sum(0) / max(len(gains) - 1, 1)).sqrt()
+    strongest = peaks.amax(1, keepdim=True)
+    useful = (peaks - 2 * error > LEAST_EFFECT * strongest) & (tracked | limited)[:, None]
+    return ~(useful | ((peaks == strongest) & tracked[:, None])).any(0)
+
+
+def trades(
+    gains: Float[Tensor, "output action"], held: Bool[Tensor, "action"]
+) -> Float[Tensor, "trade action"]:
+    """Unit moves of a few actions that leave the outputs at rest: null vectors of the gains.
+
+    A heater and a cooler trade along (1, 1), and two heaters along (1, -1).
+    """
+    found, sizes = [gains[:0]], gains.norm(dim=0).clamp(min=1e-300)
+    for some in map(list, combinations((~held).nonzero()[:, 0].tolist(), len(gains) + 1)):
+        parts = torch.linalg.svd((gains / sizes)[:, some]).Vh[-1]
+        parts = parts * (parts.abs() > LEAST_PART * parts.abs().max())
+        if parts.count_nonzero() > 1:
+            move = 0 * sizes
+            move[some] = parts / sizes[some]
+            found.append(move[None] / move.norm())
+    return torch.cat(found)
+
+
+def cancelled(
+    offsets: Float[Tensor, "point action"], trade: Float[Tensor, "action"]
+) -> Float[Tensor, "point 1"]:
+    """How much of a trade is in these offsets from idle. Every action is nearer idle without it."""
+    ratios, part = offsets / trade.where(trade != 0, 1.0), trade != 0
+    least = ratios.where(part, torch.inf).amin(1, keepdim=True)
+    most = ratios.where(part, -torch.inf).amax(1, keepdim=True)
+    return least.clamp(min=0) + most.clamp(max=0)

@@ -14,6 +14,7 @@ from torchkrl.api import check_parts, fit
 from torchkrl.envs import OwnLoop, Transitions
 from torchkrl.envs.log.env import FEWEST_TRANSITIONS
 from torchkrl.errors import InputError, check_choice
+from torchkrl.labels import as_numbers
 from torchkrl.learners import Learner
 from torchkrl.learners.gathering import Gathering
 from torchkrl.learners.retention import most_informative
@@ -177,7 +178,7 @@ class Rig:
         if reward is None and not task.tracking:
             raise InputError("Give the last step's reward, or use objective=torchkrl.Track().")
         try:
-            paid = 0.0 if reward is None else float(np.asarray(reward, float).item())
+            paid = 0.0 if reward is None else float(as_numbers(reward).item())
         except (TypeError, ValueError):
             raise InputError(f"reward must be one number, not {reward!r}.") from None
         taken = rows[-1][len(seen) : -2]

@@ -47,16 +47,18 @@ def predictions(planner: Planner, path: Imagined, seen: States) -> dict[str, flo
     }
 
 
-def unreachable(mdp: MDP, data: Transitions) -> list[str]:
+def unreachable(mdp: MDP, data: Transitions, degrees: bool = False) -> list[str]:
     """Warnings that the data gives the plan nothing to aim for."""
     seen, space, said = data.next_states, mdp.objective.space, []
     if isinstance(reward := mdp.objective.reward, GaussianReward | QuadraticReward):
         offsets = wrap_axes(seen - tensor(reward.goal, seen.device), space.angles)
         low, high = (offsets / tensor(reward.width, seen.device)).aminmax(dim=0)
+        scales = space.scales(degrees, seen.device)
+        goal, seen = tensor(reward.goal, seen.device) * scales, seen * scales
         for dim in ((low > 1) | (high < -1)).nonzero()[:, 0].tolist():
             said.append(
                 f"The goal is outside the data: {space.names[dim]!r} should reach "
-                f"{reward.goal[dim]:.6g}, and was seen from {seen[:, dim].min():.6g} to "
+                f"{goal[dim]:.6g}, and was seen from {seen[:, dim].min():.6g} to "
                 f"{seen[:, dim].max():.6g}. Check the goal and its units, or gather data there."
             )
     flat = isinstance(reward, LearnedReward) and reward.is_flat(data.states, data.actions)
@@ -68,7 +70,7 @@ def unreachable(mdp: MDP, data: Transitions) -> list[str]:
     return said
 
 
-def off_goal(mdp: MDP, path: Imagined, data: Transitions) -> list[str]:
+def off_goal(mdp: MDP, path: Imagined, data: Transitions, degrees: bool = False) -> list[str]:
     """A warning if, from most starts, the plan ends anywhere but where the task is done."""
     reward, last = mdp.objective.reward, len(path.states) * 2 // 3
     ends, ordinary = path.alive[-1].median() < 0.5, data.rewards[~data.terminated]
@@ -86,10 +88,12 @@ def off_goal(mdp: MDP, path: Imagined, data: Transitions) -> list[str]:
         offsets = offsets.abs().mean(0).median(0).values
         if (tolerances := offsets / tensor(reward.width, device)).max() > 1:
             dim = int(tolerances.argmax())
+            scale = float(space.scales(degrees, device)[dim])
             return [
                 f"In its own model, the policy settles off its goal: {space.names[dim]!r} stays "
-                f"{offsets[dim]:.3g} away, and the tolerance is {reward.width[dim]:.3g}. "
-                f"Check that the actions can hold the goal. {remedy}"
+                f"{offsets[dim] * scale:.3g} away, and the tolerance is "
+                f"{reward.width[dim] * scale:.3g}. Check that the actions can hold the goal. "
+                f"{remedy}"
             ]
         return []
     settled = (path.rewards[last:].sum(0) / path.alive[last:].sum(0).clamp(min=1e-9)).median()

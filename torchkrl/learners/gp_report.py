@@ -100,8 +100,8 @@ def report(
         )
     if prospects.off_goal(mdp, path, data):
         path = prospects.imagine(planner, data.states, prospects.LONGER * prospects.STEPS)
-    plan = prospects.off_goal(mdp, path, data) + planner.warnings()
-    said += prospects.unreachable(mdp, data) or plan
+    plan = prospects.off_goal(mdp, path, data, task.degrees) + planner.warnings()
+    said += prospects.unreachable(mdp, data, task.degrees) or plan
     names, rows = observer.space.names, len(dynamics.gp.inputs)
     return Report(names, rows, errors, predictions, said, free_runs, model.lags, scales)
 

@@ -1,5 +1,6 @@
 """How far a model can be trusted, and what a tracking controller is predicted to do."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,10 @@ from torchkrl.spaces import Space
 
 
 def _free_run(axes: Any, errors: FreeRunErrors, dim: int) -> None:
-    rows, (measured, mean, deviation) = array(errors.rows), array(errors.example[..., dim])
+    rows, (measured, mean, deviation) = (
+        array(errors.rows),
+        array((errors.example * errors.scales)[..., dim]),
+    )
     for index, run in enumerate(
         np.split(np.arange(len(rows)), np.flatnonzero(np.diff(rows) > 1) + 1)
     ):
@@ -35,7 +39,10 @@ def _free_run(axes: Any, errors: FreeRunErrors, dim: int) -> None:
             label=labels[2],
         )
     room = 0.3 * np.ptp(measured) or 1.0
-    figures = [float(each[0, dim]) for each in (errors.model, errors.linear, errors.constant)]
+    figures = [
+        float((each * errors.scales)[0, dim])
+        for each in (errors.model, errors.linear, errors.constant)
+    ]
     title = "held-out free runs: RMSE {:.3g}\n(linear {:.3g}, constant {:.3g})".format(*figures)
     axes.set(title=title, xlabel="row", ylabel=errors.names[dim])
     axes.set_ylim(measured.min() - room, measured.max() + room)
@@ -75,9 +82,12 @@ def model_report(model: Model, runs: FreeRunErrors | None, steps: ModelErrors | 
     widths = [1.6, 1] * bool(runs) + [1, 1] * bool(steps)
     figure, axes = panels(len(widths), len(model.states), width_ratios=widths)
     figure.set_figwidth(0.8 + 4.6 * sum(widths))
+    scales = model.dynamics.lags.encoding.space.scales(model.degrees, model.seen.device)
+    if steps:
+        steps = replace(steps, rmse=steps.rmse * scales, baseline=steps.baseline * scales)
     if runs:
         middle = model.observer.states(model.seen.mean(0))
-        responses = array(step_responses(model.dynamics, middle, runs.steps))
+        responses = array(step_responses(model.dynamics, middle, runs.steps) * scales)
     for dim, name in enumerate(model.states):
         row = axes[dim * len(widths) : (dim + 1) * len(widths)]
         if runs:

@@ -2,6 +2,7 @@ import logging
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -28,7 +29,7 @@ def gpu(request):
 
 
 @pytest.fixture
-def cli(tmp_path, monkeypatch, capsys):
+def cli(tmp_path, monkeypatch, capsys, request):
     """Runs the command line in this process, in an empty folder: (exit status, output)."""
     from torchkrl.cli.main import main
 
@@ -37,6 +38,7 @@ def cli(tmp_path, monkeypatch, capsys):
     for name in ("handlers", "propagate"):  # The command sets them, and they are put back.
         logger = logging.getLogger("torchkrl")
         monkeypatch.setattr(logger, name, getattr(logger, name))
+    request.addfinalizer(partial(logger.setLevel, logger.level))
 
     def call(*arguments):
         monkeypatch.setattr(sys, "argv", ["torchkrl", *map(str, arguments)])

@@ -72,8 +72,7 @@ def test_limits_and_bad_readings_are_handled_as_in_python(oven, flags):
         for policy in (torchkrl.load(oven[0]), firmware)
     )
     assert ours[2] == python[2]
-    # With its fixed iterations, the chip takes a few steps longer to undo a wild reading's plan.
-    assert (abs(ours[0] - python[0]) < np.where(abs(np.arange(260) - 78) < 5, 4, 1)).all()
+    assert abs(ours[0] - python[0]).max() < 1
     assert ours[0].max() < LIMIT + 2 * OVEN.noise
     moves = np.abs(np.diff(ours[1], prepend=0))
     assert np.delete(moves, 93).max() <= MOVE < moves[93]

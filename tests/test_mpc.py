@@ -78,6 +78,7 @@ def test_on_a_linear_plant_the_plan_is_the_riccati_solution(compiled, seed):
     np.testing.assert_allclose(costs, (x @ value * x).sum(1), rtol=1e-2)
 
 
+@pytest.mark.slow
 def test_on_the_true_pendulum_it_earns_what_dynamic_programming_does():
     env, returns = Pendulum(), []
     env.actions = Actions(["torque"], [-5], [5])

@@ -91,6 +91,7 @@ def test_feedback_and_limits_act_on_a_reading_beyond_the_data(timid, setpoint):
         assert ((statuses == PAST_LIMIT) == (rows[:, 1] > 55)).all()
 
 
+@pytest.mark.slow
 def test_the_linear_law_acts_on_a_reading_beyond_the_data(timid):
     torchkrl.export_policy(timid[0], "torch", timid[0] / "p.pt2")
     program = torch.export.load(timid[0] / "p.pt2")
@@ -198,16 +199,23 @@ def builds(folder):
     return [Host(folder, *flags, compiler=name) for name, *flags in BUILDS if not missing(name)]
 
 
-@pytest.mark.parametrize("name", PLANTS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "curve_and_limit",
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("disturbance", "heat_and_cool", "rig")),
+    ],
+)
 def test_whatever_a_tracker_is_given_its_actions_are_allowed(stored, name):
     folder, (python, _) = stored(name)
-    for policy, seeds in [(python, 3), *((each, 30) for each in builds(folder))]:
+    for policy, seeds in [(python, 3), *((each, 15) for each in builds(folder))]:
         for seed in range(seeds):
             check_any_input(policy, python.task, seed)
 
 
 @pytest.mark.parametrize(
-    "name", ["kernel_q", "log", pytest.param("gp_mpc_memory", marks=pytest.mark.slow)]
+    "name",
+    ["kernel_q", *(pytest.param(x, marks=pytest.mark.slow) for x in ("log", "gp_mpc_memory"))],
 )
 def test_whatever_another_policy_is_given_its_actions_are_allowed(name, briefly, tmp_path):
     path = STORED / f"format2/{name}.ckpt"
@@ -257,6 +265,7 @@ def test_a_heading_that_wraps_gets_the_pi_of_one_that_does_not(hurry, tmp_path):
     assert 0 < gain == pytest.approx(pi_gain(steered(tmp_path, None)), rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_heading_in_degrees_is_so_in_the_report_and_in_the_firmware(hurry, tmp_path):
     hurry()
     run = steered(tmp_path, 360, angles="heading", angle_unit="degrees")

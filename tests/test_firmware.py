@@ -13,6 +13,7 @@ import pytest
 import torch
 from cases import CASES
 from chips import STRICT, CortexM4, Host, avr_selftest, missing
+from scipy.signal import lfilter
 from stored_runs import STORED
 from test_tracking import LIMIT, MOVE, OVEN, QUIET, Oven, drive
 
@@ -297,29 +298,30 @@ def test_a_tracker_that_is_broken_fails_its_self_test(name, tmp_path):
         assert Host(tmp_path, "-O0").selftest() != 0, fault
 
 
-def pressure_run(folder, reading, action=0.0):
-    """The oven, as a pressure that spans 5 from `reading` on, and an action that spans 2."""
-    rows = pd.read_csv(Oven(0).log(folder, 70, 150).path[0])
-    rows = pd.DataFrame({"Pa": reading + rows.air / 10, "fan": action + rows.u / 50})
+def pressure_run(folder, reading, action=0.0, memory=1):
+    """A slow pressure that spans about 5 from `reading`, and a fan that spans 2 from `action`."""
+    rng = np.random.default_rng(0)
+    fan = rng.uniform(0, 2, 8).repeat(40)
+    pressure = lfilter([0, 3.5 / 40], [1, -39 / 40], fan) + rng.normal(0, 0.01, len(fan))
+    rows = pd.DataFrame({"Pa": reading + pressure, "fan": action + fan})
     rows.to_csv(folder / "log.csv", index=False)
-    ends = {"action_low": [action], "action_high": [action + 2]}
-    log = torchkrl.Log(path=folder / "log.csv", state="Pa", action="fan", **ends)
-    return torchkrl.train(GPMPC(memory=1), log, objective=Track(), out=folder, **QUIET)
+    log = torchkrl.Log(path=folder / "log.csv", state="Pa", action="fan", continuous=True)
+    torchkrl.train(GPMPC(memory=memory), log, objective=Track(), out=folder, **QUIET)
 
 
 def test_small_changes_of_large_numbers_survive_in_float(hurry, tmp_path):
     hurry()
-    run, errors = pressure_run(tmp_path, 101325, 5000), []
+    pressure_run(tmp_path, 101325, 500)
     exported(tmp_path, tmp_path)
-    assert Host(tmp_path).selftest() == 0
-    for policy in (run.policy(), Host(tmp_path)):
-
-        def control(seen, wanted, policy=policy):
-            return 50 * (policy.step(101325 + seen[0] / 10, 101325 + wanted / 10) - 5000.0)
-
-        errors.append(Oven(0).trial(control, 1)[0])
-    assert np.abs(errors[1]).mean() == pytest.approx(np.abs(errors[0]).mean(), rel=0.05)
-    assert abs(errors[1][-20:].mean()) < OVEN.noise
+    firmware, pressure, rows = Host(tmp_path), 3.0, []
+    assert firmware.selftest() == 0
+    for _ in range(300):
+        fan = float(firmware.step([101325 + pressure], [101328.5])[0]) - 500
+        pressure += (3.5 * fan - pressure) / 40
+        rows.append([pressure, fan])
+    pressures, fans = np.array(rows[100:]).T
+    assert abs(pressures - 3.5).mean() < np.spacing(np.float32(101325)) / 2
+    assert fans.std() < 0.01
 
 
 @pytest.mark.parametrize(("offsets", "name"), [((1e7, 0.0), "Pa"), ((0.0, 1e6), "fan")])
@@ -347,8 +349,13 @@ def test_the_header_names_the_run_the_safe_action_and_the_statuses(oven, tmp_pat
 
 
 @needs_arm
-def test_the_ram_that_is_printed_covers_the_self_test(oven):
-    with CortexM4(oven[0]) as chip:
+@needs_avr
+def test_the_ram_that_is_printed_covers_the_self_test(hurry, tmp_path):
+    hurry()
+    pressure_run(tmp_path, 0, memory=7)
+    cost = exported(tmp_path, tmp_path)
+    with CortexM4(tmp_path) as chip:
         chip.selftest()
         chip.reset()
-    assert chip.ram <= oven[1]["ram_bytes"]
+    assert max(chip.ram, avr_selftest(tmp_path)[2]) <= cost["ram_bytes"]
+    assert chip.flash <= cost["flash_bytes"]

@@ -24,10 +24,10 @@ from torchkrl.training.run import Run
 
 def figures(run: Run) -> Iterator[tuple[str, Figure]]:
     learner = run.learner
-    if isinstance(learner, ModelLearner) and (model := learner.model(0)):
+    if isinstance(learner, ModelLearner) and learner.learned(0):
         errors = learner.free_runs[0], getattr(learner, "errors", None)
         if any(errors):
-            yield "model_report", model_report(model, *errors)
+            yield "model_report", model_report(run.model(0), *errors)
     if isinstance(learner, GPTracking) and learner.predicted:
         task = learner.task
         yield (

@@ -16,7 +16,7 @@ HEADER = """\
  *
 {entries}
  *
- * {name}_step returns a {name}_status, and always writes an action within its limits.
+ * {name}_step returns one of {name}_status, and always writes an action within its limits.
  * `setpoint` may be NULL. {name}_applied says what the actuator really did since the last step or,
  * before the first, which action is in force. {name}_selftest returns 0 if this build is sound.
  */

@@ -18,9 +18,11 @@ Array = np.ndarray
 
 # A policy's steps, and its tolerance as a share of each action's range.
 TESTS, TOLERANCE = 6, 0.01
-# A tracker is made to move by about the first share of an action's range. The chip's solver samples
-# its cost and stops sooner than Python's, so it may differ by the second share of that move.
-MOVE, TRACKING_TOLERANCE = 0.2, 0.35
+# A tracker is made to move by about this share of an action's range.
+MOVE = 0.2
+# The chip's solver samples its cost and stops sooner than Python's. So it may differ by the first
+# share of the range, but by no less and no more than these shares of the move.
+SOLVERS_DIFFER, MOVE_SHARES = 0.04, np.array([0.35, 0.6])
 # A tracker's rows: at rest, after a step of the setpoints, and while the readings drift.
 STEPPED, DRIFTING = np.array([0, 1, 1, 1, 0, 0, 0, 0]), np.array([0, 0, 0, 0, 1, 2, 3, 4]) / 4
 # Neither goes further than this share of a spread, and both stay as far again from the limits.
@@ -72,7 +74,8 @@ def _tracking_rows(
         excess = np.array([(moves[phase] / fair).max() for phase in phases])
         sizes = (sizes / np.where(excess > 1.2, 2 * excess, excess + 1e-9)).clip(max=1)
     for phase in phases:
-        rows[phase, -2] = TRACKING_TOLERANCE * (moves[phase] / span).max() + 1e-4
+        least_and_most = MOVE_SHARES * (moves[phase] / span).max()
+        rows[phase, -2] = np.clip(SOLVERS_DIFFER, *least_and_most) + 1e-4
     return rows
 
 

@@ -165,6 +165,18 @@ def test_spare_actions_stay_where_they_were_put(hurry, tmp_path):
         np.testing.assert_allclose(later[-1][1:], [25, 70], atol=5)
 
 
+def test_a_relay_passes_its_self_test_and_keeps_to_its_levels(hurry, tmp_path):
+    hurry()
+    relay = 100 * np.random.default_rng(0).integers(0, 2, 25).repeat(8)
+    rows = PLANTS["rig"].run(lambda seen, outside, time: relay[time], len(relay), 0)
+    pd.DataFrame(rows[:, 1:], columns=["air", "relay"]).to_csv(tmp_path / "log.csv", index=False)
+    log = torchkrl.Log(path=tmp_path / "log.csv", state="air", action="relay")
+    task = torchkrl.train(GPMPC(), log, objective=Track(), out=tmp_path, **QUIET).policy().task
+    assert task.actions.choices
+    for policy in both(tmp_path):
+        check_any_input(policy, task, 0)
+
+
 def any_numbers(rng, low, high, lost):
     """Ordinary ones, with now and then one of any size, or none."""
     values = rng.uniform(low, high)

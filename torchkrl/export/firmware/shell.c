@@ -92,10 +92,10 @@ int PREFIX_step(PREFIX_state *state, const float *observation, const float *setp
     return status;
 }
 
-/* Each stored row is an observation, setpoints, the action expected, the share of its range by
- * which that may differ, and the status. The first row's observation is lost. */
+/* Each stored row is an observation, setpoints, the least and the most that the action may be, and
+ * the status. The first row's observation is lost. */
 #define TEST_ACTION (OBSERVED + PREFIX_SETPOINTS)
-#define TEST_ROW (TEST_ACTION + ACTIONS + 2)
+#define TEST_ROW (TEST_ACTION + 2 * ACTIONS + 1)
 
 int PREFIX_selftest(void)
 {
@@ -115,10 +115,11 @@ int PREFIX_selftest(void)
         /* When a switch flips depends on rounding, so this checks the mean that it follows. */
         if (test) memcpy(action, state.wish, sizeof action);
 #endif
-        EACH(i, ACTIONS) {
-            float allowed = row[TEST_ROW - 2] * (AT(action_high, i) - AT(action_low, i));
-            wrong |= !is_number(&action[i]) || fabsf(action[i] - row[TEST_ACTION + i]) > allowed;
-        }
+        EACH(i, ACTIONS)
+            wrong |= !is_number(&action[i]) || action[i] < row[TEST_ACTION + i] || action[i] > row[TEST_ACTION + ACTIONS + i];
+#if PREFIX_SETPOINTS
+        EACH(k, READINGS) wrong |= fabsf(state.load[k] - AT(test_loads, test * READINGS + k)) > AT(load_tolerance, k);
+#endif
         if (wrong) return test + 1;
     }
     return 0;

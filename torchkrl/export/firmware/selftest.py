@@ -100,7 +100,7 @@ def add_self_test(program: Program, small: Small, task: Task) -> None:
         ends = applied[main] + moves[main] * np.array([1 / SOLVERS_DIFFER, SOLVERS_DIFFER])
         least[2:], most[2:] = -math.inf, math.inf
         least[2, main], most[2, main] = np.sort(ends) + 1e-4 * span[main] * np.array([-1, 1])
-        floor = 1e-3 * loop.tracker.arrays[1].steps  # type: ignore[union-attr]
+        floor = 1e-3 * loop.tracker.arrays[1].steps
         tolerance = LOAD_TOLERANCE * np.ptp(steps.loads[1:], axis=0) + floor
         program.floats(test_loads=steps.loads, load_tolerance=tolerance)
     rows = np.column_stack([steps.given, least, most, steps.statuses])

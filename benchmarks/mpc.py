@@ -14,13 +14,10 @@ import torch
 from torch import Tensor
 
 import torchkrl as krl
+from benchmarks.crane_and_drone import BlackBox, Crane, Machine
 from benchmarks.faults import Delayed, Hidden, Noisy
-from benchmarks.machines import BlackBox, Chain, Crane, Drone, Furuta, Machine
 from benchmarks.measure import peak_megabytes
 from torchkrl.dynamics import rollout
-from torchkrl.objectives.objective import Objective
-from torchkrl.planners.base import MDP
-from torchkrl.planners.trajectory.design import design
 from torchkrl.training.run import Run
 
 SWING_UP = "shimmy:dm_control/cartpole-swingup-v0"
@@ -41,9 +38,6 @@ TASKS = {
     "lander": ("LunarLanderContinuous-v3", 10_000, 5, 200),
     "cheetah": ("HalfCheetah-v5", 10_000, 5, 4800),
 }
-MACHINES = {kind.__name__.lower(): kind for kind in (Crane, Furuta, Drone, Chain)}
-# A seed passes a machine's test if this many of its ten episodes do.
-ENOUGH = 9
 
 
 def train(env: Any, transitions: int, seed: int, **settings: Any) -> tuple[Run, float]:
@@ -78,35 +72,6 @@ def learned_trial(machine: Machine, run: Run) -> tuple[Tensor, float, int]:
     return trial(machine, lambda states, _: step(box.readings(states)[None])[0])
 
 
-def on_machine(name: str, seeds: range) -> None:
-    machine, results = MACHINES[name](), []
-    for seed in seeds:
-        run, seconds = train(partial(BlackBox, machine), 1000, seed)
-        results.append(learned_trial(machine, run)[1:])
-        print(
-            f"  {name} {seed}: {results[-1][0]:.1f}, {results[-1][1]} pass, {seconds:.0f} s",
-            flush=True,
-        )
-    median = statistics.median(value for value, _ in results)
-    print(
-        f"{name}: {sum(n >= ENOUGH for _, n in results)} of {len(seeds)} pass, median {median:.1f}"
-    )
-
-    # The last run's rows give the planner its scales. They are put back in the machine's own order.
-    space, data = machine.observations, run.learner.data.replica(0)
-    lines = [dim for dim in range(space.size) if dim not in space.angles]
-    order = torch.tensor([*lines, *space.angles]).argsort()
-
-    def states(seen: Tensor) -> Tensor:
-        cos, sin = seen[:, len(lines) : space.size], seen[:, space.size :]
-        return torch.cat([seen[:, : len(lines)], sin.atan2(cos)], 1)[:, order]
-
-    data = data._replace(states=states(data.states), next_states=states(data.next_states))
-    planner = design(MDP(machine, Objective(space, machine), 0.99), data)
-    _, value, passed = trial(machine, planner.policy())
-    print(f"{name} on its true equations: {value:.1f}, {passed} of 10 episodes pass", flush=True)
-
-
 def limited(seeds: range) -> None:
     """The crane, whose trolley may not pass 0.8 m/s."""
     machine, limit = Crane(), 0.8
@@ -139,12 +104,10 @@ def set_up(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, range]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="+", choices=[*TASKS, *MACHINES, "limited"])
+    parser.add_argument("names", nargs="+", choices=[*TASKS, "limited"])
     given, chosen = set_up(parser)
     for name in given.names:
         if name in TASKS:
             task(name, chosen, given.episodes)
-        elif name in MACHINES:
-            on_machine(name, chosen)
         else:
             limited(chosen)

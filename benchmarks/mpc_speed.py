@@ -11,7 +11,7 @@ import torch
 from pytorch_mppi import MPPI
 from torch import Tensor
 
-from benchmarks.machines import BlackBox, Drone
+from benchmarks.crane_and_drone import BlackBox, Drone
 from benchmarks.mpc import train
 from torchkrl.gp.fitting import FittedModel
 

@@ -1,4 +1,4 @@
-"""Simulated process plants with hidden state, each with a fixed trial of setpoints and a load."""
+"""tclab's heaters, and fixed plants for what the bed does not measure: models and limits."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -128,7 +128,6 @@ class Drum(Process):
     """A level that first moves the wrong way: a slow rise less a quick fall."""
 
     noise, rest, idle = 0.2, (50.0, 50.0), (50.0,)
-    setpoints = ((60,), (42,), (55,), (47,))
 
     def move(self, x: Array, u: Array, load: float) -> Array:
         return x + (u + 10 * load - x) * (1 - np.exp(-1 / np.array([12, 4])))
@@ -167,7 +166,6 @@ class Tank(Process):
     """One tank that drains through a hole. Its level is its whole state."""
 
     noise, rest, idle = 0.3, (25.0,), (50.0,)
-    setpoints = ((40,), (15,), (30,), (20,))
 
     def move(self, x: Array, u: Array, load: float) -> Array:
         return (x + (u + 8 * load) / 10 - np.sqrt(x)).clip(0)

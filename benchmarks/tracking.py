@@ -1,4 +1,4 @@
-"""Setpoint control from a log of 400 rows, beside the best PID of a search on the true plant."""
+"""Setpoints on tclab's heaters beside the best PID, and a setpoint past a limit."""
 
 import argparse
 import gc
@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 import torchkrl
-from benchmarks.processes import Array, Drum, Heaters, Process, Slide, Spring, Tank, Valve
+from benchmarks.processes import Array, Heaters, Process, Slide, Valve
 from torchkrl.planners.tracking.report import step_measures
 from torchkrl.training.run import Run
 
-PLANTS = {kind.__name__.lower(): kind for kind in (Heaters, Valve, Drum, Slide, Tank, Spring)}
+PLANTS = {kind.__name__.lower(): kind for kind in (Heaters, Valve, Slide)}
 MOST_MOVE = 0.04
 
 

@@ -12,7 +12,7 @@ from test_log_learning import slider_log
 from test_planners import dynamic_programming, true_mdp
 
 import torchkrl
-from benchmarks.machines import BlackBox, Crane
+from benchmarks.crane_and_drone import BlackBox, Crane
 from torchkrl import GPMPC, Actions, Gym, InputError, Log, Pendulum, Reward, Simulator, Space
 from torchkrl.envs.rewards import GaussianReward, QuadraticReward
 from torchkrl.models.encoding import Encoding

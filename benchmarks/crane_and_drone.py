@@ -1,4 +1,4 @@
-"""Machines on which no default of `gp_mpc` was tuned, each with a physical test of success."""
+"""Two fixed machines for what the bed does not measure: a declared limit, and speed."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -70,27 +70,6 @@ class Crane(Machine):
         return ((last[..., 0].abs() < 0.1) & (last[..., 1].abs() < 0.05)).all(0)
 
 
-class Furuta(Machine):
-    """Swing a rotary pendulum up by turning its arm, and balance it."""
-
-    observations, actions = (
-        box("arm tilt arm_rate tilt_rate", (1,)),
-        Actions(["drive"], [-12], [12]),
-    )
-    start, jitter, seconds = (0.0, np.pi, 0, 0), (0.2, 0.2, 0.1, 0.1), 0.04
-    horizon = 150
-
-    def accelerations(self, q: tuple, v: tuple, u: tuple) -> list[Tensor]:
-        arm, sin, cos = u[0] - v[0], q[1].sin(), q[1].cos()
-        return [arm, 20 * sin + v[0].square() * sin * cos - 0.9 * arm * cos - 0.05 * v[1]]
-
-    def expected(self, mean: Tensor, variance: Tensor) -> Tensor:
-        return (mean[..., 1].cos() - 1).exp() - 0.03 * smooth_norm(mean[..., 0])
-
-    def passes(self, last: Tensor) -> Tensor:
-        return (last[..., 1].abs() < 0.15).all(0)
-
-
 class Drone(Machine):
     """Fly a planar two-rotor craft 2 m across and 1 m up, and hover there."""
 
@@ -105,28 +84,6 @@ class Drone(Machine):
 
     def expected(self, mean: Tensor, variance: Tensor) -> Tensor:
         return 0.3 * mean[..., 2].cos() - smooth_norm(mean[..., 0], mean[..., 1]).log1p()
-
-    def passes(self, last: Tensor) -> Tensor:
-        return (last[..., :2].norm(dim=-1) < 0.25).all(0)
-
-
-class Chain(Machine):
-    """Push the first of five masses on stiffening springs, to hold the last at 0.5 m."""
-
-    observations = box("q1 q2 q3 q4 q5 v1 v2 v3 v4 v5")
-    actions = Actions(["force"], [-15], [15])
-    start, jitter, seconds = (0.0,) * 10, (0.15,) * 10, 0.08
-
-    def accelerations(self, q: tuple, v: tuple, u: tuple) -> list[Tensor]:
-        stretches = [b - a for a, b in zip((0, *q), q, strict=False)]
-        pulls = [12 * stretch + 15 * stretch**3 for stretch in stretches] + [0]
-        return [pulls[i + 1] - pulls[i] - 0.1 * v[i] + u[0] * (i == 0) for i in range(5)]
-
-    def expected(self, mean: Tensor, variance: Tensor) -> Tensor:
-        return (-2 * smooth_norm(mean[..., 4] - 0.5)).exp()
-
-    def passes(self, last: Tensor) -> Tensor:
-        return ((last[..., 4] - 0.5).abs() < 0.08).all(0)
 
 
 class BlackBox(gymnasium.Env):

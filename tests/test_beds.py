@@ -284,7 +284,7 @@ def test_a_table_counts_silent_failures_and_false_alarms(bed, scores):
 
 
 @pytest.mark.slow
-def test_a_bed_is_stopped_goes_on_compares_and_draws(tmp_path):
+def test_a_bed_is_stopped_goes_on_and_draws_the_same_again(tmp_path):
     command = [sys.executable, "-m", "benchmarks.beds.loops", "--jobs", "1"]
     some = [*command, "--families", "slow_lag"]
     first = subprocess.Popen(some, cwd=ROOT, stderr=subprocess.PIPE, text=True, process_group=0)

@@ -61,7 +61,9 @@ def _judge(bed: Bed, parser: argparse.ArgumentParser) -> None:
 
 
 def main(bed: Bed, description: str | None) -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A shell starts a background job with SIGINT ignored.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     try:
         _judge(bed, _parser(description))
     except KeyboardInterrupt:

@@ -2,10 +2,13 @@ import logging
 import os
 import subprocess
 import sys
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
 import torch
+
+from torchkrl.effort import using_effort
 
 # The suite runs one process per core.
 torch.set_num_threads(1)
@@ -66,48 +69,39 @@ def python(tmp_path):
     return call
 
 
+HURRIED = {
+    "longest_episode": 3,
+    "hill_substeps": 2,
+    "fit_rounds": 2,
+    "warm_fit_rounds": 1,
+    "warm_up_rows": 4,
+    "longest_free_run": 10,
+    "longest_dead_time": 2,
+    "most_order": 1,
+    "most_curves": 0,
+    "most_stretches_with_lags": 0,
+    "smoothing_iterations": 1,
+    "signal_variances": (),
+    "longest_horizon": 12,
+    "move_weights": (0.5,),
+    "load_steps": (5.0,),
+    "pi_levels": 2,
+    "most_support_per_axis": 7,
+    "imagined_steps": 2,
+    "map_pixels": 5,
+}
+
+
 @pytest.fixture
-def hurry(monkeypatch):
+def hurry():
     """Call it in a test of how parts fit together, to trade the results' quality for time."""
-
-    def call():
-        for name, value in {
-            "envs.gym.LONGEST_EPISODE": 3,
-            "envs.hill.SUBSTEPS": 2,
-            "gp.fitting.ROUNDS": 2,
-            "gp.fitting.WARM_ROUNDS": 1,
-            "learners.gp_prospects.STEPS": 2,
-            "models.memory.free_run.LONGEST_RUN": 10,
-            "models.memory.free_run.WARM_UP": 4,
-            "models.memory.selection.ITERATIONS": 1,
-            "models.memory.selection.SIGNALS": (),
-            "models.memory.structure.MOST_CURVES": 0,
-            "models.memory.structure.MOST_ORDER": 1,
-            "models.memory.structure.MOST_STRETCHES": 0,
-            "models.memory.structure.WARM_UP": 2,
-            "planners.tracking.design.HORIZONS": (12, 12),
-            "planners.tracking.design.LOAD_STEPS": (5.0,),
-            "planners.tracking.design.MOVE_WEIGHTS": (0.5,),
-            "planners.tracking.pi.LEVELS": 2,
-            "planners.value.policy_iteration.MOST_PER_AXIS": 7,
-            "plots.maps.PIXELS": 5,
-        }.items():
-            monkeypatch.setattr(f"torchkrl.{name}", value)
-
-    return call
+    with ExitStack() as stack:
+        yield lambda **changes: stack.enter_context(using_effort(**HURRIED | changes))
 
 
 @pytest.fixture
 def briefly(monkeypatch, hurry):
     """As `hurry`, for exports too."""
-    hurry()
-    for name, value in {
-        "shrinking.ROUNDS": 0,
-        "shrinking.STATES": 400,
-        "shrinking.CENTRES": 60,
-        "distil.REACHES": (0.0, 1.0),
-        "distil.LONGER": 1,
-        "small.STEPS": 5,
-    }.items():
-        monkeypatch.setattr(f"torchkrl.export.{name}", value)
+    shrinking = {"shrink_rounds": 0, "shrink_states": 400, "shrink_centres": 60}
+    hurry(**shrinking, distil_reaches=(0.0, 1.0), distil_test_length=1, imagined_steps=5)
     monkeypatch.setattr("torchkrl.export.exporting._returns", lambda *_: {})

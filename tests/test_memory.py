@@ -217,9 +217,8 @@ def test_no_memory_is_chosen_where_the_noisy_reading_is_the_state(tmp_path):
     assert run.summary["free_run_rmse"]["y"] < 2 * Tank.noise
 
 
-def test_a_released_learner_is_sent_to_gp_mpc_and_takes_no_memory(hurry, tmp_path, monkeypatch):
-    hurry()
-    monkeypatch.setattr("torchkrl.models.memory.free_run.LONGEST_RUN", 40)
+def test_a_released_learner_is_sent_to_gp_mpc_and_takes_no_memory(hurry, tmp_path):
+    hurry(longest_free_run=40)
     log = replace(Spring().log(tmp_path, 53, 200), goal=[0.2], tolerance=[0.1])
     said = torchkrl.train(torchkrl.GPPolicyIteration(), log, **QUIET).summary["warnings"]
     assert any("linear model with memory" in text and "gp_mpc" in text for text in said)

@@ -13,6 +13,7 @@ PACKAGE = Path(torchkrl.__file__).parent
 ORDER = [
     *[
         "errors",
+        "effort",
         "records",
         "parallel",
         "numba_cache",

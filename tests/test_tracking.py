@@ -276,9 +276,8 @@ def test_a_relay_a_free_reading_and_a_measured_disturbance(hurry, tmp_path):
         torchkrl.train(GPMPC(), log, objective=Track(max_move=[1]))
 
 
-def test_it_learns_on_an_environment_and_resumes(hurry, tmp_path, monkeypatch):
-    hurry()
-    monkeypatch.setattr("torchkrl.learners.gp_tracking.FIRST_STEPS", 60)
+def test_it_learns_on_an_environment_and_resumes(hurry, tmp_path):
+    hurry(excitation_steps=60)
     settings = {"objective": Track(setpoint=[0.3]), "eval_episodes": 1, **QUIET}
     whole = torchkrl.train(GPMPC(), "rigs:Slider-v0", transitions=120, **settings)
     torchkrl.train(GPMPC(), "rigs:Slider-v0", transitions=60, out=tmp_path, **settings)

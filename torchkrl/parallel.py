@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 import torch
 from threadpoolctl import ThreadpoolController
 
+from torchkrl.effort import effort, using_effort
+
 T = TypeVar("T")
 
 # Each holds its own copy of torch, and its job's matrices.
@@ -53,6 +55,11 @@ def alone(job: Callable[..., T], *arguments: Any) -> T:
         return job(*arguments)
 
 
+def _in_worker(settings: dict[str, Any], job: Callable[..., T], *arguments: Any) -> T:
+    with using_effort(**settings):
+        return alone(job, *arguments)
+
+
 def _ignore_signals() -> None:
     """Ctrl-C and Slurm signal the workers too, whose results the parent needs before it saves."""
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -83,7 +90,7 @@ class Workers:
             count = min(workers, cpu_count())
             pool = Parallel(count, backend="loky", max_nbytes=None, initializer=_ignore_signals)
             try:
-                done += pool(delayed(alone)(job, *each) for each in waiting)
+                done += pool(delayed(_in_worker)(vars(effort()), job, *each) for each in waiting)
             except BrokenExecutor:  # A worker that is still starting cannot ignore a signal.
                 logging.getLogger(__name__).warning("A worker was lost, so its jobs run here.")
                 done += [alone(job, *each) for each in waiting]

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from torchkrl.components import UNSTORED
+from torchkrl.effort import effort
 from torchkrl.envs.base import Act, Environment, Instances, Measures, Task, stepper
 from torchkrl.envs.gym_copy import GymCopy
 from torchkrl.envs.gym_instances import GymInstances
@@ -19,8 +20,6 @@ from torchkrl.streams import Streams
 
 logger = logging.getLogger(__name__)
 
-# Evaluation ends an episode here, in case the environment never does.
-LONGEST_EPISODE = 10_000
 # Over all replicas, though each gets at least one.
 MOST_COPIES = 1000
 
@@ -169,7 +168,7 @@ def _side_by_side(
     """One episode on each copy, the seeds repeating for each replica: rewards [replica, seed]."""
     seen = np.array([copy.reset(seeds[i % len(seeds)]) for i, copy in enumerate(copies)])
     running = set(range(len(copies)))
-    for _ in range(LONGEST_EPISODE):
+    for _ in range(effort().longest_episode):
         batch = torch.tensor(seen, device=device).unflatten(0, (-1, len(seeds)))
         actions, rewards = act(batch).flatten(0, 1).cpu().numpy(), np.zeros(len(copies))
         for i in sorted(running):
@@ -179,4 +178,4 @@ def _side_by_side(
         yield rewards.reshape(-1, len(seeds))
         if not running:
             return
-    logger.warning("Evaluation cut episodes off after %d steps.", LONGEST_EPISODE)
+    logger.warning("Evaluation cut episodes off after %d steps.", effort().longest_episode)

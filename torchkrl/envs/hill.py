@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchkrl.dynamics import Controls, States
+from torchkrl.effort import effort
 from torchkrl.envs.base import Act, Measures
 from torchkrl.envs.integrate import runge_kutta
 from torchkrl.envs.rewards import GaussianReward
@@ -16,7 +17,7 @@ from torchkrl.envs.simulator import Simulator
 from torchkrl.errors import InputError, check_choice, check_number
 from torchkrl.spaces import Actions, Space, tensor
 
-GRAVITY, STEP_SECONDS, SUBSTEPS = 9.81, 0.3, 15
+GRAVITY, STEP_SECONDS = 9.81, 0.3
 START, GOAL, TARGET_RADIUS, PARKED_FROM_STEP = (-0.5, 0.0), (0.6, 0.0), 0.1, 10
 
 
@@ -69,7 +70,8 @@ class ParkOnHill(Simulator):
             curvature = torch.where(x < 0, 2.0, -15 * x * root**5)
             return (force - (GRAVITY + speed * speed * curvature) * slope) / stretch
 
-        moved = runge_kutta(acceleration, states[..., 0], states[..., 1], STEP_SECONDS, SUBSTEPS)
+        start = states[..., 0], states[..., 1]
+        moved = runge_kutta(acceleration, *start, STEP_SECONDS, effort().hill_substeps)
         return torch.stack(moved, -1)
 
     def evaluation_starts(

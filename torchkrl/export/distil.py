@@ -1,4 +1,9 @@
-"""A trajectory planner as a kernel expansion, taught along the trajectories that it takes."""
+"""A trajectory planner as a kernel expansion, by DAgger (Ross, Gordon and Bagnell, 2011).
+
+The planner drives in the first round, from where episodes begin, and the expansion in the others.
+Later rounds reach out to all the data only gradually. Data gathered while exploring can be far
+wilder than the planner's paths, and kernels that span it too coarse for them.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,6 +15,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from torchkrl.dynamics import Controls, Numbers, States
+from torchkrl.effort import effort
 from torchkrl.envs import Transitions
 from torchkrl.export.shrinking import Imitation
 from torchkrl.gp.subsets import informative_rows, spread_out
@@ -22,13 +28,8 @@ from torchkrl.policies.sparse import Confined
 from torchkrl.spaces import Space, varying, wrap_axes
 from torchkrl.streams import Streams
 
-# The planner drives in the first round, from where episodes begin, and the expansion in the others.
-# Their starts go this share of the way from the planner's paths to the data. Data gathered while
-# exploring can be far wilder than those paths, and kernels that span it too coarse for them.
-REACHES = (0.0, 0.0, 0.0, 0.25, 0.5, 1.0, 1.0)
-# Each round has so many rollouts of so many horizons. The first and the tests run on for longer,
-# so that a manoeuvre is seen to its end.
-ROLLOUTS, HORIZONS, LONGER = 24, 1.2, 3
+# Each round has so many rollouts of so many horizons.
+ROLLOUTS, HORIZONS = 24, 1.2
 # Each state also teaches at points about it, through the plan's feedback gains. The sizes are
 # shares of the states' spread, and the last is the noise on the rollouts.
 NEIGHBOURS, NOISE = (0.03, 0.1), 0.01
@@ -106,7 +107,7 @@ def _episode_starts(data: Transitions, number: int, count: int) -> States:
 def starting_states(data: Transitions, number: int, count: int = ROLLOUTS) -> States:
     """A third are where episodes began, and the others lie along them."""
     firsts, total = _episode_starts(data, number, count // 3), len(data.states)
-    along = data.states.roll(number * total // (len(REACHES) * count), 0)
+    along = data.states.roll(number * total // (len(effort().distil_reaches) * count), 0)
     return torch.cat([firsts, along[spread_out(total, count - len(firsts), firsts.device)]])
 
 
@@ -172,7 +173,8 @@ def distil(agent: Agent, data: Transitions, most: int) -> tuple[Confined, dict[s
     encoding, steps = problem.cost.encoding, math.ceil(HORIZONS * problem.horizon)
     view = (lambda states: states) if agent.filter else agent.observer.observe
     space = encoding.space if agent.filter else agent.observer.observations
-    widest, rounds = problem.spread * varying(data.visited), len(REACHES)
+    reaches, longer = effort().distil_reaches, effort().distil_test_length
+    widest, rounds = problem.spread * varying(data.visited), len(reaches)
 
     def scattered(states: States, number: int, most: Tensor) -> States:
         sizes = most * streams.uniform("scatter", number, len(states), 1)[0]
@@ -192,7 +194,7 @@ def distil(agent: Agent, data: Transitions, most: int) -> tuple[Confined, dict[s
         def drive(states: States, time: int) -> Controls:
             return policy(view(states)[None])[0]
 
-        length = (LONGER + 1) * steps * planner.repeat
+        length = (longer + 1) * steps * planner.repeat
         returns, paths = model_returns(planner, data, drive, tests, length)
         cost = imitation.cost(policy, seen, actions)
         return Student(policy, drive, returns.nan_to_num(-math.inf), paths, cost)
@@ -204,10 +206,10 @@ def distil(agent: Agent, data: Transitions, most: int) -> tuple[Confined, dict[s
     usual = scattered(_episode_starts(data, 0, 2 * ROLLOUTS), rounds, NEIGHBOURS[0] * widest)
     others = scattered(starting_states(data, rounds, len(usual)), rounds + 1, SCATTER * widest)
     tests = torch.cat([usual, others])
-    lessons = [lesson(0, usual[: ROLLOUTS // 2], widest / 2, LONGER * steps, None)]
+    lessons = [lesson(0, usual[: ROLLOUTS // 2], widest / 2, longer * steps, None)]
     planned, students = lessons[0][0], [taught(*lessons[0])]
     narrowest = wrap_axes(planned - planned[-1], encoding.space.angles).std(0).minimum(widest)
-    for number, reach in enumerate(REACHES[1:], 1):
+    for number, reach in enumerate(reaches[1:], 1):
         last, spread = students[-1], narrowest.lerp(widest, reach)
         worst = last.returns[: len(usual)].argsort(stable=True)[: ROLLOUTS // 4]
         strayed = last.paths[:, worst].flatten(0, 1)

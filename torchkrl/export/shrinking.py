@@ -8,6 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from torchkrl.dynamics import rollout
+from torchkrl.effort import effort
 from torchkrl.errors import InputError
 from torchkrl.gp.subsets import informative_rows, spread_out
 from torchkrl.kernels import Features, Gaussians, KernelExpansion, Scaling
@@ -23,12 +24,10 @@ Observations = Float[Tensor, "point dim"]
 
 # In shares of each range: several, so that EGD can choose how sharp each feature is.
 WIDTHS = (0.04, 0.08, 0.16, 0.4)
-# The states to imitate on, and the centres offered among them. The fit's cost is their product.
-STATES, CENTRES = 2000, 300
 # In standard deviations. Without it the draws, held-out ones too, would repeat the same points.
 JITTER = 0.1
 # Each round adds the states that the small policy reaches in the model, labelled by the large one.
-ROUNDS, ROLLOUTS, ROLLOUT_STEPS, STATES_PER_ROUND = 4, 60, 60, 800
+ROLLOUTS, ROLLOUT_STEPS, STATES_PER_ROUND = 60, 60, 800
 # Each refit changes which states count. The ridge keeps the solve defined when few of them do.
 REFITS, RIDGE = 12, 1e-7
 # Draws that look for gaps in the states. More would take features from the states themselves.
@@ -46,18 +45,18 @@ def shrink(learner: Learner, replica: int, most: int) -> tuple[Controller, dict[
     if chart is None:
         raise InputError("This run has no trained policy to shrink. Resume it first.")
     streams = Streams.seeded(0, 1)
-    starts = typical(chart, streams, "fit", STATES)
+    starts = typical(chart, streams, "fit", effort().shrink_states)
     task, options = learner.task, getattr(teacher, "options", None)
     imitation = Imitation(task.observations, task.actions, starts, most, options)
 
     def label(points: Observations) -> Tensor:
         return torch.cat([teacher(part[None])[0] for part in points.split(256)])
 
-    held_out = typical(chart, streams, "test", STATES // 4)
+    held_out = typical(chart, streams, "test", effort().shrink_states // 4)
     states, chosen, probes = starts, label(starts), _probes(chart, streams)
-    for number in range(ROUNDS + 1):
+    for number in range(effort().shrink_rounds + 1):
         student = imitation.fitted(states, chosen, probes)
-        if chart.move is None or number == ROUNDS:
+        if chart.move is None or number == effort().shrink_rounds:
             break
         reached = _reached(student, chart.move, starts.roll(7 * number, 0))
         states, chosen = torch.cat([states, reached]), torch.cat([chosen, label(reached)])
@@ -162,7 +161,8 @@ def _reached(
 def _fit(scaling: Scaling, states: Observations, targets: Tensor, most: int) -> KernelExpansion:
     outputs = targets.shape[1]
     expansion = KernelExpansion(Gaussians(WIDTHS), scaling, outputs)
-    offered = expansion.offer(states[None, informative_rows(scaling(states[None])[0], CENTRES)])
+    centres = informative_rows(scaling(states[None])[0], effort().shrink_centres)
+    offered = expansion.offer(states[None, centres])
     columns = expansion.basis(offered)(states[None])[0]
     norms, each = columns.norm(dim=0), most // outputs
     # A rotation of the rows leaves the LASSO as it is, and this one leaves far fewer of them.

@@ -9,13 +9,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchkrl.dynamics import Controls, States
+from torchkrl.effort import effort
 from torchkrl.envs import Task, Transitions
 from torchkrl.export.distil import Imitator, distil, model_returns, small_law, starting_states
 from torchkrl.export.shrinking import shrink, typical
 from torchkrl.gp.subsets import spread_out
 from torchkrl.kernels import Gaussians
 from torchkrl.learners import Learner
-from torchkrl.learners.gp_prospects import STEPS
 from torchkrl.models.memory.history import History
 from torchkrl.models.memory.kalman import KalmanFilter
 from torchkrl.models.memory.narx import Narx
@@ -114,7 +114,7 @@ def _model_returns(agent: Agent, small: Agent | Controller, data: Transitions) -
 
     planner, starts = agent.planner, starting_states(data, 0, 12)
     policies = {"model_return_before": planner.policy(), "model_return_after": act}
-    steps = STEPS * planner.repeat
+    steps = effort().imagined_steps * planner.repeat
     return {
         key: float(model_returns(planner, data, x, starts, steps)[0].mean())
         for key, x in policies.items()

@@ -12,6 +12,7 @@ from linear_operator import to_linear_operator
 from linear_operator.operators import CholLinearOperator
 from torch import Tensor, nn
 
+from torchkrl.effort import effort
 from torchkrl.gp.minimise import minimise
 from torchkrl.gp.regression import GaussianProcess, Hyperparameters, Inputs, Outputs, trend_terms
 from torchkrl.spaces import tensor
@@ -23,8 +24,6 @@ LEAST_SIGNAL, LEAST_TREND, HIGH = 1e-6, 1e-8, (100.0, 20.0, 20.0, 2.0)
 PRIOR_MEDIAN, PRIOR_LOG_SD = (3.0, 0.1, 0.03, 1e-3), (1.5, 4.0, 4.0, 6.0)
 # One start believes in a curved function, and one in a trend with noise.
 STARTS = ((1.5, 1.0, 0.03, 1e-3), (4.0, 0.01, 0.3, 0.03))
-# Enough to converge from a fixed start, and from the last fit.
-ROUNDS, WARM_ROUNDS = 40, 12
 # A fit ends when a step promises less log likelihood than this.
 TOLERANCE = 0.005
 
@@ -166,7 +165,7 @@ def fit_hyperparameters(
 
     low = least_length, LEAST_SIGNAL, LEAST_TREND, least_noise
     bounds = per_parameter(low).log(), per_parameter(HIGH).log()
-    rounds = ROUNDS if restart else WARM_ROUNDS
+    rounds = effort().fit_rounds if restart else effort().warm_fit_rounds
     logs, losses = minimise(loss, torch.cat(starts).log(), *bounds, rounds, TOLERANCE)
     best = losses.nan_to_num(math.inf).view(-1, outputs).argmin(0)
     chosen = logs.view(len(starts), outputs, -1).take_along_dim(best[None, :, None], 0)[0]

@@ -7,6 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchkrl.dynamics import States
+from torchkrl.effort import effort
 from torchkrl.envs import Transitions
 from torchkrl.envs.rewards import GaussianReward, QuadraticReward
 from torchkrl.gp.subsets import spread_out
@@ -15,8 +16,8 @@ from torchkrl.objectives.learned_reward import LearnedReward
 from torchkrl.planners.base import MDP, Planner
 from torchkrl.spaces import tensor, wrap_axes
 
-# The predicted return is over `STEPS`. A slow plant gets up to `LONGER` times as many to settle.
-STARTS, STEPS, LONGER = 10, 100, 3
+# A slow plant gets up to `LONGER` times the imagined steps to settle.
+STARTS, LONGER = 10, 3
 # A state is outside the data at this novelty, and a policy leaves it with this share of steps.
 NOVEL, LEAVES = 0.5, 0.2
 # A plan fails if it falls short of the best reward by this share of what the data falls short.
@@ -38,11 +39,12 @@ def imagine(planner: Planner, seen: States, steps: int) -> Imagined:
 
 
 def predictions(planner: Planner, path: Imagined, seen: States) -> dict[str, float]:
-    states, rewards, alive = (part[:STEPS].flatten(0, 1) for part in path)
+    steps = effort().imagined_steps
+    states, rewards, alive = (part[:steps].flatten(0, 1) for part in path)
     outside = novelty(planner.region()[0], seen, states) > NOVEL
-    discounts = planner.mdp.gamma ** torch.arange(STEPS, dtype=seen.dtype, device=seen.device)
+    discounts = planner.mdp.gamma ** torch.arange(steps, dtype=seen.dtype, device=seen.device)
     return {
-        "model_predicted_return": float(discounts @ rewards.view(STEPS, -1).mean(1)),
+        "model_predicted_return": float(discounts @ rewards.view(steps, -1).mean(1)),
         "share_outside_data": float(outside.double() @ alive / alive.sum().clamp(min=1e-9)),
     }
 

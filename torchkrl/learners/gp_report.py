@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 import torchkrl.learners.gp_prospects as prospects
+from torchkrl.effort import effort
 from torchkrl.envs import Task, Transitions
 from torchkrl.envs.base import HeldOut
 from torchkrl.models.diagnosis import likely_causes
@@ -91,7 +92,7 @@ def report(
         free_runs = history.errors(history.tested(model, search=task.logged), apart)
         said += shortcomings(free_runs, model.lags.remembers, simulates=False)
 
-    path = prospects.imagine(planner, data.states, prospects.STEPS)
+    path = prospects.imagine(planner, data.states, effort().imagined_steps)
     predictions = prospects.predictions(planner, path, data.states) if task.logged else {}
     if (share := predictions.get("share_outside_data", 0)) > prospects.LEAVES:
         said.append(
@@ -99,7 +100,7 @@ def report(
             "logged state, where the model only extrapolates. Take care, and log that region."
         )
     if prospects.off_goal(mdp, path, data):
-        path = prospects.imagine(planner, data.states, prospects.LONGER * prospects.STEPS)
+        path = prospects.imagine(planner, data.states, prospects.LONGER * effort().imagined_steps)
     plan = prospects.off_goal(mdp, path, data, task.degrees) + planner.warnings()
     said += prospects.unreachable(mdp, data, task.degrees) or plan
     names, rows = observer.space.names, len(dynamics.gp.inputs)

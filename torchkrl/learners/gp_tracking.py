@@ -8,6 +8,7 @@ from typing import Any
 from jaxtyping import Float
 from torch import Tensor
 
+from torchkrl.effort import effort
 from torchkrl.envs import Environment, Log, OwnLoop, Transitions
 from torchkrl.envs.base import Flags, HeldOut
 from torchkrl.errors import InputError
@@ -25,8 +26,6 @@ from torchkrl.planners.tracking.report import ControllerReport, predict_trials
 from torchkrl.policies.model_based import ModelBased
 from torchkrl.records import pack, unpack
 
-# On an environment, so many random steps come before the first model. Later ones follow doublings.
-FIRST_STEPS = 400
 # A controller's scales come from the data, so it is tuned again when that spans so much more.
 WIDER = 1.5
 RETUNED = "The readings now range much wider, so that controller is tuned again in the same model."
@@ -66,7 +65,7 @@ class GPTracking(Identification):
 
     @property
     def steps_per_update(self) -> int:
-        return max(FIRST_STEPS, self.data.rewards.shape[1])
+        return max(effort().excitation_steps, self.data.rewards.shape[1])
 
     def start_episodes(self, which: Flags) -> None:
         for replica in which.nonzero()[:, 0].tolist():

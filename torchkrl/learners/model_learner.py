@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
+from torchkrl.effort import effort
 from torchkrl.envs import Transitions
 from torchkrl.errors import InputError, check_count
 from torchkrl.learners.base import Learner
 from torchkrl.models.memory.assessment import FreeRunErrors
-from torchkrl.models.memory.free_run import WARM_UP
 from torchkrl.models.memory.narx import Narx
 from torchkrl.models.model import Model
 from torchkrl.models.observer import Observer
@@ -28,7 +28,7 @@ MOST_MEMORY = 20
 
 def latest_steps(data: Transitions, now: Tensor) -> list[tuple[Tensor, Tensor]]:
     """The observations and actions that led to `now`, enough of them for a filter to settle."""
-    data = data.map(lambda column: column[-WARM_UP:])
+    data = data.map(lambda column: column[-effort().warm_up_rows :])
     if not len(data.states) or (data.next_states[-1] != now).any():
         return []
     first = max([0, *((data.terminated | data.truncated).nonzero()[:, 0] + 1).tolist()])

@@ -5,10 +5,11 @@ import math
 import numpy as np
 from matplotlib.figure import Figure
 
+from torchkrl.effort import effort
 from torchkrl.learners.base import Chart
 from torchkrl.planners.value.planner import ValuePlanner
 from torchkrl.plots.canvas import array, panels
-from torchkrl.plots.maps import PIXELS, sample, show
+from torchkrl.plots.maps import sample, show
 from torchkrl.spaces import wrap_axes
 
 MOST_ITERATIONS_SHOWN, MOST_ARROWS = 6, 450
@@ -53,7 +54,7 @@ def transition_diagram(planner: ValuePlanner, degrees: bool = False) -> Figure:
 
 
 def return_distribution(planner: ValuePlanner, chart: Chart) -> Figure:
-    fine = chart._replace(most_pixels=PIXELS)
+    fine = chart._replace(most_pixels=effort().map_pixels)
     moments = sample(fine, lambda row: planner.return_moments(row[0])[None])
     figure, (mean, deviation) = panels(2)
     show(mean, chart, moments[..., 0], "mean")

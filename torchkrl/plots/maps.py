@@ -10,10 +10,10 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from torchkrl.effort import effort
 from torchkrl.learners.base import Chart, Learner
 from torchkrl.plots.canvas import array, panels
 
-PIXELS = 61
 # More marks would hide the map.
 MOST_MARKS = 600
 
@@ -35,7 +35,7 @@ def in_degrees(chart: Chart) -> Chart:
 def sample(chart: Chart, function: Callable[[Tensor], Tensor]) -> Tensor:
     """`function` of the observations on an image's pixels, the other coordinates at mid-range."""
     flat = chart.space.size == 1
-    pixels = min(PIXELS, chart.most_pixels) * (4 if flat else 1)
+    pixels = min(effort().map_pixels, chart.most_pixels) * (4 if flat else 1)
     steps = torch.linspace(0, 1, pixels, dtype=torch.float64, device=chart.centres.device)
     unit = steps.new_full((1 if flat else pixels, pixels, chart.space.size), 0.5)
     unit[..., 0] = steps

@@ -6,6 +6,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from torchkrl.effort import effort
 from torchkrl.gp.subsets import spread_out
 from torchkrl.models.memory.kalman import Belief, KalmanFilter
 from torchkrl.models.memory.narx import Narx, Weights
@@ -14,8 +15,6 @@ from torchkrl.spaces import wrap_axes
 
 Paths = Float[Tensor, "run step reading"]
 
-# A test starts from so many rows, and runs for so many more.
-WARM_UP, LONGEST_RUN = 30, 200
 # More runs change no figure.
 MOST_RUNS = 60
 # A run that has diverged is held at this many standard deviations, so that it stays a number.
@@ -109,14 +108,15 @@ class Runs(NamedTuple):
         total, device = len(series.age), series.age.device
         index, warm_up = (
             torch.arange(total, device=device),
-            min(WARM_UP, series.typical_length // 4),
+            min(effort().warm_up_rows, series.typical_length // 4),
         )
         blocks = index.tensor_split(folds)
         fold = torch.cat([torch.full_like(block, number) for number, block in enumerate(blocks)])
         left = series.left.minimum(torch.cat([block.flip(0) - block[:1] for block in blocks]))
         possible = index[(series.age >= warm_up) & (left > 0)]
         starts = possible[spread_out(len(possible), MOST_RUNS, device)]
-        steps = index[1 : 1 + min(LONGEST_RUN, int(left[starts].max()) if len(starts) else 0)]
+        longest = int(left[starts].max()) if len(starts) else 0
+        steps = index[1 : 1 + min(effort().longest_free_run, longest)]
         rows = (starts[:, None] + steps).clamp(max=total - 1)
         counted, spread = (
             steps <= left[starts, None],

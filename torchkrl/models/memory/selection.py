@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from torchkrl.effort import effort
 from torchkrl.gp.regression import GaussianProcess
 from torchkrl.models.gp_dynamics import GPDynamics
 from torchkrl.models.memory.free_run import Runs
@@ -27,13 +28,10 @@ GAIN, STRUCTURE_GAIN, FIRST_GAIN = 0.03, 0.06, 0.15
 FINALISTS = 2
 # The steps ahead that the longest-sighted fit weighs.
 FAR_REACH = 30.0
-# Prior variances of a gentle bend, as shares of a step's.
-SIGNALS = (0.02, 0.3, 4.0)
 # Readings times rows on which the choices are made, and entries of the last fit's largest matrix.
 CHOICE_ENTRIES, MOST_ENTRIES = 4000, 25_000_000
 # All readings' weights are solved for together, so they share a budget.
 MOST_CENTRES, MOST_WEIGHTS = 60, 320
-ITERATIONS = 10
 FEWEST_CHOICE_ROWS, FEWEST_STEPS = 600, 20
 
 
@@ -76,7 +74,8 @@ def _candidate(runs: Runs, fit: Fit) -> Candidate:
 
 
 def _refitted(fit: Fit, gp: GaussianProcess, ratio: float) -> Fit:
-    return Fit(fit.lags, fit.series, gp, fit.estimate, ratio, fit.used).converged(ITERATIONS)
+    start = Fit(fit.lags, fit.series, gp, fit.estimate, ratio, fit.used)
+    return start.converged(effort().smoothing_iterations)
 
 
 def _likeliest_ratio(model: Narx) -> float:
@@ -110,7 +109,7 @@ def _nonlinear(runs: Runs, linear: Candidate, most_centres: int) -> Iterator[Can
     start = linear.fit
     assert start is not None
     centres, far = _centres(start, most_centres), ratio_for(FAR_REACH, start.lags)
-    priors = [smooth_prior(start, centres, signal) for signal in SIGNALS]
+    priors = [smooth_prior(start, centres, signal) for signal in effort().signal_variances]
     fit, ratio = start, _likeliest_ratio(linear.model)
     for gp in [*priors, None]:
         fit = _refitted(fit, gp or fitted_prior(fit, centres), ratio)

@@ -6,15 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from torchkrl.effort import effort
 from torchkrl.models.memory.curve import SEGMENTS, Curve
-from torchkrl.models.memory.free_run import WARM_UP
 from torchkrl.models.memory.lags import Lags
 from torchkrl.models.memory.priors import linear_prior
 from torchkrl.models.memory.series import Series
 from torchkrl.models.memory.smoothing import RATIOS, Estimate, Fit, steps_used
 
-# Of all readings together, as each adds to the state.
-MOST_ORDER = 4
 # A fit's cost grows with the cube of the readings. With more than these, the search uses one-step
 # fits, and tries neither hidden lags nor curves.
 FEW_READINGS = 4
@@ -25,13 +23,11 @@ STEPS_PER_WEIGHT = 4
 # The fits that compare dead times look about this many steps ahead. Fits of one step would take
 # the plant's noise for its dynamics, and whole runs are slow to converge.
 REACH = 8.0
-# Each stretch adds weights to a law with hidden lags.
-MOST_STRETCHES = 30
 SHORTEST_LAG = 0.7
 # The prior deviations of a curve's log slope: from one segment to the next, and in all.
 BEND, LOG_SLOPE = 0.4, 1.5
-# A curve is worth trying if it lowers the errors' variance by about this share. Each takes time.
-CURVE_GAIN, MOST_CURVES = 0.1, 4
+# A curve is worth trying if it lowers the errors' variance by about this share.
+CURVE_GAIN = 0.1
 
 
 def ratio_for(reach: float, lags: Lags) -> float:
@@ -56,7 +52,7 @@ class Search:
     def __init__(self, none: Lags, series: Series, feedthrough: list[int]) -> None:
         self.none, self.series, self.feedthrough = none, series, feedthrough
         self.few = none.readings <= FEW_READINGS
-        self.longest = min(WARM_UP, series.typical_length // 4)
+        self.longest = min(effort().longest_dead_time, series.typical_length // 4)
         count, encoding = len(none.dead_times), none.encoding
         shared = count - len(none.disturbances) if encoding.one_hot else 1
         # The columns of one numbered action share their dead time.
@@ -120,20 +116,20 @@ class Search:
         old = start.lags.curve
         logs = low.new_zeros(len(low), SEGMENTS) if old is None else old.values.diff().log()
 
-        def bent(flat: np.ndarray) -> Lags:
+        def with_curve(flat: np.ndarray) -> Lags:
             return replace(
                 start.lags, curve=Curve.of(low, high, low.new_tensor(flat).view_as(logs))
             )
 
         def residuals(flat: np.ndarray) -> np.ndarray:
-            tried = Fit(bent(flat), self.series, fit.gp, fit.estimate, fit.ratio, fit.used)
+            tried = Fit(with_curve(flat), self.series, fit.gp, fit.estimate, fit.ratio, fit.used)
             errors = (tried.innovations / fit.misfit.sqrt()).flatten().nan_to_num(1e6).cpu()
             return np.r_[errors, np.diff(flat.reshape(logs.shape)).ravel() / BEND, flat / LOG_SLOPE]
 
         flat = (logs - logs.mean(1, keepdim=True)).flatten().cpu().numpy()
         for _ in range(2):
             flat = least_squares(residuals, flat, max_nfev=4, x_scale=1.0, method="dogbox").x
-            fit = self.fit(bent(flat), fit)
+            fit = self.fit(with_curve(flat), fit)
         return fit
 
     def timed(self, lags: Lags) -> Fit:
@@ -145,20 +141,20 @@ class Search:
 
     def stored(self, second: Lags) -> Iterator[Lags]:
         """With hidden lags in place of a second order."""
-        if self.few and (self.series.age == 0).sum() <= MOST_STRETCHES:
+        if self.few and (self.series.age == 0).sum() <= effort().most_stretches_with_lags:
             lags = replace(second, order=0, taps=1, poles=[0.8] * len(second.dead_times))
             around = self.dead_times(self.fit(lags), lambda d: (d, d - 1, d + 1, d - 2), self.poles)
             yield (self.curved(around) if lags.curve else around).lags
 
     def higher(self, second: Lags, most: int) -> Iterator[Lags]:
-        for order in range(2, min(most, -(-MOST_ORDER // second.readings)) + 1):
+        for order in range(2, min(most, -(-effort().most_order // second.readings)) + 1):
             if self.affordable(lags := replace(second, order=order, taps=order + 1)):
                 yield self.dead_times(self.fit(lags), lambda d: range(d - 3, d)).lags
 
     def may_be_curved(self) -> bool:
         actions = self.none.encoding.actions
         levels = [len(column.unique()) for column in self.series.inputs.T[: actions.size]]
-        few = self.few and actions.size <= MOST_CURVES
+        few = self.few and actions.size <= effort().most_curves
         return few and actions.choices is None and min(levels) > 3
 
 
@@ -180,20 +176,20 @@ def structures(
     second = search.timed(lags)
     yield from search.stored(second.lags)
     yield second.lags
-    yield from search.higher(second.lags, MOST_ORDER if thorough else 2)
+    yield from search.higher(second.lags, effort().most_order if thorough else 2)
     if not (thorough and search.may_be_curved()):
         return
-    bent = search.curved(second)
-    if second.deviance - bent.deviance < CURVE_GAIN * second.used.sum():
+    curved = search.curved(second)
+    if second.deviance - curved.deviance < CURVE_GAIN * second.used.sum():
         return
     # The straight law took some of the curve's effect for a dead time.
     for _ in range(ALTERNATIONS):
-        before = bent.lags.dead_times
-        bent = search.curved(search.dead_times(bent, lambda dead: range(dead - 4, dead + 3)))
-        if bent.lags.dead_times == before:
+        before = curved.lags.dead_times
+        curved = search.curved(search.dead_times(curved, lambda dead: range(dead - 4, dead + 3)))
+        if curved.lags.dead_times == before:
             break
-    if (delayed := search.timed(replace(none, curve=bent.lags.curve))).lags.rows:
+    if (delayed := search.timed(replace(none, curve=curved.lags.curve))).lags.rows:
         yield delayed.lags
-    yield from search.stored(bent.lags)
-    yield bent.lags
-    yield from search.higher(bent.lags, 2)
+    yield from search.stored(curved.lags)
+    yield curved.lags
+    yield from search.higher(curved.lags, 2)

@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from torchkrl.effort import effort
 from torchkrl.envs.base import Task
 from torchkrl.models.memory.free_run import step_responses
 from torchkrl.models.memory.kalman import KalmanFilter
@@ -17,16 +18,11 @@ from torchkrl.planners.tracking.trials import Outcome, Plants, Trials, driven_by
 from torchkrl.spaces import Space, tensor, varying
 
 # The horizon, past the dead time, is the time in which a step's response settles to this share.
-SETTLED, HORIZONS = 0.1, (12, 90)
+SETTLED, SHORTEST_HORIZON = 0.1, 12
 # A response that never settles counts until it has moved so many spreads.
 RUNAWAY = 6.0
 # Of a reading's spread. No real sensor is better, and the filter needs a scale.
 LEAST_NOISE = 5e-4
-# The candidates: move weights, and the steps over which the load is averaged.
-MOVE_WEIGHTS, LOAD_STEPS = (
-    (0.02, 0.06, 0.2, 0.7, 3.0, 20.0, 200.0),
-    (2.0, 3.0, 4.5, 7.0, 12.0, 24.0),
-)
 # A limit is firm once an action has had this share of its effect, or of a spread.
 FIRM_SHARE, FIRM_SPREAD = 0.5, 0.25
 # A trial's step is about so many times the noise, or its settling could not be seen.
@@ -39,12 +35,12 @@ GAINS, LATE, SHARES = (1.0, 1.25, 0.8), (False, True, False), (0.7, 0.15, 0.15)
 
 def _horizon(model: Narx, middle: Tensor, spread: Tensor) -> int:
     dead_time = max(model.lags.dead_times)
-    responses = step_responses(model, middle, dead_time + 2 * HORIZONS[1])[0] / spread
+    responses = step_responses(model, middle, dead_time + 2 * effort().longest_horizon)[0] / spread
     within = (responses.abs() < RUNAWAY).all(2).all(0).cumprod(0).sum().clamp(min=1)
     responses = responses[:, :within]
     unsettled = (responses - responses[:, -1:]).abs() > SETTLED * responses.abs().amax((1, 2), True)
     steps = max(unsettled.any(2).any(0).nonzero()[:, 0].tolist(), default=0)
-    return dead_time + min(max(steps - dead_time, HORIZONS[0]), HORIZONS[1])
+    return dead_time + min(max(steps - dead_time, SHORTEST_HORIZON), effort().longest_horizon)
 
 
 def _firmness(
@@ -141,7 +137,9 @@ def design(
         weighted = replace(tracker, move_weight=move_weight)
         return replace(loop, filter=KalmanFilter(model, drift), tracker=weighted)
 
-    grid = torch.cartesian_prod(tensor(MOVE_WEIGHTS, device), tensor(LOAD_STEPS, device))
+    grid = torch.cartesian_prod(
+        tensor(effort().move_weights, device), tensor(effort().load_steps, device)
+    )
     rows = grid.repeat_interleave(len(GAINS) * len(loop.outputs), 0)
     scores = merits(trials, trials.run(driven_by(tuned(*rows.T)), len(grid), plants))
     move_weight, steps = grid[scores.argmin()]

@@ -8,13 +8,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchkrl.dynamics import Controls, States
+from torchkrl.effort import effort
 from torchkrl.models.memory.free_run import STEP_SHARE, step_responses
 from torchkrl.planners.tracking.design import merits, perturbed
 from torchkrl.planners.tracking.trials import Control, Trials
 from torchkrl.spaces import wrap_axes
 
-# Each round tries this many gains and as many integral times, within these factors of the best.
-LEVELS, FIRST_FACTOR, LATER_FACTOR = 13, 60.0, 2.5
+# Each round tries gains and integral times within these factors of the best.
+FIRST_FACTOR, LATER_FACTOR = 60.0, 2.5
 
 
 class Loops(NamedTuple):
@@ -63,7 +64,7 @@ def tuned_pi(trials: Trials, outputs: list[int]) -> Loops:
     gains = (STEP_SHARE * (high - low) / finals)[rows, actions].nan_to_num(0, 0, 0)
     best = torch.stack([gains, torch.full_like(gains, tracker.horizon / 2)])
     loops, plants = Loops([outputs[row] for row in rows], actions, *best), perturbed(tracker.model)
-    powers = torch.linspace(-1, 1, LEVELS, dtype=torch.float64, device=device)
+    powers = torch.linspace(-1, 1, effort().pi_levels, dtype=torch.float64, device=device)
     powers, own = torch.cartesian_prod(powers, powers), torch.ones_like(gains).diag()
     for factor, which in [(FIRST_FACTOR, own.sum(0)), *((LATER_FACTOR, row) for row in own)]:
         tried = best[:, None] * factor ** (powers.T[..., None] * which)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from torchkrl.dynamics import States
+from torchkrl.effort import effort
 from torchkrl.envs import Transitions
 from torchkrl.envs.rewards import StateReward
 from torchkrl.errors import InputError, TorchKRLError
@@ -29,7 +30,7 @@ SMOOTHING = 0.3
 # turn a plan back, and too little to outweigh the task.
 PENALTY = 0.3
 # A grid in more coordinates has too few points on each.
-GRID_DIMS, MOST_PER_AXIS = 2, 200
+GRID_DIMS = 2
 # By default. The first is the paper's. A box guessed from the data has wide margins to cover.
 BOXED_GRID_POINTS, OPEN_GRID_POINTS, SCATTERED_POINTS = 21**2, 35**2, 625
 # Memory: a dense matrix of the support points, and a scattered one's for every option.
@@ -58,7 +59,9 @@ class PolicyIteration:
         return self.support_points or (grid if self.on_grid(dims) else SCATTERED_POINTS)
 
     def per_axis(self, dims: int) -> int:
-        return min(max(int(self.count(dims) ** (1 / dims) + 1e-9), 3), MOST_PER_AXIS)
+        return min(
+            max(int(self.count(dims) ** (1 / dims) + 1e-9), 3), effort().most_support_per_axis
+        )
 
     @property
     def most_scattered(self) -> int:

@@ -1,0 +1,74 @@
+"""The settings that trade a result's quality for time. They change no method and no format."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How long each search goes on. The defaults are those behind docs/results.md."""
+
+    # Evaluation ends an episode here, in case the environment never does.
+    longest_episode: int = 10_000
+    # Of the Runge-Kutta method, in a step of the car on the hill.
+    hill_substeps: int = 15
+    # For a GP's hyperparameters: enough to converge from a fixed start, and from the last fit.
+    fit_rounds: int = 40
+    warm_fit_rounds: int = 12
+
+    # A free run starts from so many rows, and goes on for so many more.
+    warm_up_rows: int = 30
+    longest_free_run: int = 200
+    # The search for a model's memory. Each reading adds to the order, and each stretch of rows adds
+    # weights to a law with hidden lags.
+    longest_dead_time: int = 30
+    most_order: int = 4
+    most_curves: int = 4
+    most_stretches_with_lags: int = 30
+    smoothing_iterations: int = 10
+    # The prior variances of the gentle laws that are tried, as shares of a step's.
+    signal_variances: tuple[float, ...] = (0.02, 0.3, 4.0)
+
+    # On an environment, so many random steps come before a tracker's first model.
+    excitation_steps: int = 400
+    # A tracker's longest horizon past the dead time, and the tunings that are tried.
+    longest_horizon: int = 90
+    move_weights: tuple[float, ...] = (0.02, 0.06, 0.2, 0.7, 3.0, 20.0, 200.0)
+    load_steps: tuple[float, ...] = (2.0, 3.0, 4.5, 7.0, 12.0, 24.0)
+    # Each round of the search for a PI tries so many gains, and as many integral times.
+    pi_levels: int = 13
+
+    most_support_per_axis: int = 200
+    # The steps of a return that is predicted in the model.
+    imagined_steps: int = 100
+    map_pixels: int = 61
+
+    # Shrinking imitates on so many states, among so many centres. Its cost is their product.
+    shrink_states: int = 2000
+    shrink_centres: int = 300
+    shrink_rounds: int = 4
+    # Each round of distilling starts this share of the way from the planner's paths to the data.
+    distil_reaches: tuple[float, ...] = (0.0, 0.0, 0.0, 0.25, 0.5, 1.0, 1.0)
+    # Its first round and its tests are so many times longer, to see a manoeuvre to its end.
+    distil_test_length: int = 3
+
+
+_CURRENT = ContextVar("effort", default=Effort())  # noqa: B039
+
+
+def effort() -> Effort:
+    """The settings in force."""
+    return _CURRENT.get()
+
+
+@contextmanager
+def using_effort(**changes: Any) -> Iterator[None]:
+    """Within it, these fields of `Effort` differ, in this thread and in its worker processes."""
+    token = _CURRENT.set(replace(effort(), **changes))
+    try:
+        yield
+    finally:
+        _CURRENT.reset(token)

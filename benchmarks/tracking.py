@@ -1,20 +1,18 @@
 """Setpoints on tclab's heaters beside the best PID, and a setpoint past a limit."""
 
 import argparse
-import gc
 import logging
 import tempfile
 import time
 from collections.abc import Callable
-from statistics import median
 
 import numpy as np
 import torch
 
 import torchkrl
 from benchmarks.processes import Array, Heaters, Process, Slide, Valve
-from torchkrl.planners.tracking.report import step_measures
 from torchkrl.training.run import Run
+from torchkrl.tuning.report import step_measures
 
 PLANTS = {kind.__name__.lower(): kind for kind in (Heaters, Valve, Slide)}
 MOST_MOVE = 0.04
@@ -136,24 +134,8 @@ def limit(plant: Process, seeds: range) -> None:
     )
 
 
-def speed(plant: Process, seeds: range) -> None:
-    control, seconds = driven(trained(plant, seeds[0]).policy(), plant), []
-
-    def timed(seen: Array, wanted: Array) -> Array:
-        started = time.perf_counter()
-        action = control(seen, wanted)
-        seconds.append(time.perf_counter() - started)
-        return action
-
-    gc.collect()
-    for seed in range(20):
-        plant.trial(timed, seed)
-    usual, rare = median(seconds), np.quantile(seconds, 0.999)
-    print(f"{plant}: a step takes {1e3 * usual:.2f} ms, 99.9% within {rare / usual:.2f} times that")
-
-
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (follow, limit, speed)}
+    jobs = {job.__name__: job for job in (follow, limit)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("plants", nargs="+", choices=PLANTS)

@@ -69,10 +69,7 @@ def test_a_long_log_keeps_its_ranges_and_they_narrow_with_its_length(hurry, tmp_
     for rows in (500, 8000):
         log = Log(**lag(tmp_path / "log.csv", rows), state="y")
         model = torchkrl.identify(log, memory=0, **QUIET).model().dynamics
-        assert model.variants is not None
-        point = (model.gp.input_mean + model.gp.input_scale).expand(len(model.variants), -1)
-        changes = model.gp.mean_with(point, model.variants)
-        assert float(changes.mean()) == pytest.approx(float(model.gp.mean(point)[0]))
+        point = (model.gp.input_mean + model.gp.input_scale)[None]
         # The standard error of least squares, a deviation from the mean in each of two inputs.
-        spreads.append(float(changes.std()) / (0.1 * (3 / rows) ** 0.5))
-    assert all(0.4 < spread < 2.5 for spread in spreads), spreads
+        spreads.append(float(model.gp.predict(point)[1].sqrt()) / (0.1 * (3 / rows) ** 0.5))
+    assert all(0.7 < spread < 1.4 for spread in spreads), spreads

@@ -278,11 +278,18 @@ def test_off_the_data_a_policy_is_not_paid_what_the_learned_reward_guesses(
 
 
 MUTATIONS = {
-    "it hands back the action in force": ("state->wish[i] = clamp(asked,", "(void)clamp(asked,"),
-    "it ignores the setpoint": ("error = y - q->wanted[k]", "error = y - now"),
+    "it hands back the action in force": (
+        "asked = clamp(asked, state->command[i] - most,",
+        "asked = clamp(0 * asked + state->command[i], state->command[i] - most,",
+    ),
+    "it ignores the setpoint": (
+        "asked_for(state, stage, i));",
+        "state->x[k] + 0 * asked_for(state, stage, i));",
+    ),
     "it ignores the readings": ("error = seen[k] - state->x[k]", "error = 0 * seen[k]"),
-    "it pushes the wrong way": ("pull = price * error", "pull = -price * error"),
-    "its model is twice as strong": ("by_z[i] = AT(trend", "by_z[i] = 2 * AT(trend"),
+    "it pushes the wrong way": ("price * error, known", "-price * error, known"),
+    "its model is a tenth stronger": ("by_z[i] = AT(trend", "by_z[i] = 1.1f * AT(trend"),
+    "its moves cost a fifth more": ("= MOVE_WEIGHT /", "= 1.2f * MOVE_WEIGHT /"),
     "it misses a lost reading": ("lost |= !is_number", "lost |= 0 * !is_number"),
 }
 
@@ -294,6 +301,7 @@ def test_a_tracker_that_is_broken_fails_its_self_test(name, tmp_path):
     text = source.read_text()
     assert Host(tmp_path).selftest() == 0
     for fault, (right, wrong) in MUTATIONS.items():
+        assert right in text
         source.write_text(text.replace(right, wrong))
         assert Host(tmp_path, "-O0").selftest() != 0, fault
 

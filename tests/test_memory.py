@@ -16,9 +16,9 @@ from torchkrl.dynamics import derivatives
 from torchkrl.envs import Task
 from torchkrl.envs.rewards import QuadraticReward
 from torchkrl.models.encoding import Encoding
+from torchkrl.models.kalman import KalmanFilter, Load
 from torchkrl.models.memory.curve import Curve
 from torchkrl.models.memory.history import History
-from torchkrl.models.memory.kalman import KalmanFilter
 from torchkrl.models.memory.lags import Lags
 from torchkrl.models.memory.priors import smooth_prior
 from torchkrl.models.memory.selection import as_model
@@ -113,14 +113,14 @@ def test_with_little_process_noise_the_fit_is_that_of_a_whole_free_run():
 def test_the_filter_settles_to_the_riccati_solution():
     model = as_model(linear_fit(Lags(encoding(), [], 1, 2, [0]), second_order()[0]))
     model = replace(model, process=model.sensor / 50)
-    kalman, zero = KalmanFilter(model, model.sensor / 1000), torch.zeros(1, 1).double()
+    kalman, zero = KalmanFilter(model, [Load(model.sensor / 1000)]), torch.zeros(1, 1).double()
     belief = kalman.start(model.lags.at_rest(zero, zero), zero)
     for _ in range(150):
         belief = kalman.predict(kalman.correct(belief, zero), zero)
     a, entering = np.eye(3), np.array([1.0, 1, 0])
     a[:2, :2], a[:2, 2] = model.linearise(belief.states, zero)[0, :2, :2], 1
     noise = np.outer(entering, entering) * float(model.process) + np.diag(
-        [0, 0, float(kalman.drift)]
+        [0, 0, float(kalman.walks[0].drift)]
     )
     expected = solve_discrete_are(a.T, np.eye(3, 1), noise, model.sensor[None].numpy())
     np.testing.assert_allclose(belief.covariance[0], expected, rtol=1e-5)
@@ -128,9 +128,9 @@ def test_the_filter_settles_to_the_riccati_solution():
 
 def test_the_closed_form_slopes_are_autograds():
     model, states, actions = tangled_model()
-    lags, (kept, entering) = model.lags, model.shift
+    lags, (kept, entering) = model.lags, model.lags.shift("cpu")
     expected = derivatives(lambda x: model.move(x, actions), states)[1]
-    ours = kept + entering @ model.change(states, actions)[1]
+    ours = kept + entering @ model.change_and_slopes(states, actions)[1]
     np.testing.assert_allclose(ours, expected[:, : lags.uncertain, : lags.uncertain], atol=1e-8)
 
 

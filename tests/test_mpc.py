@@ -14,20 +14,23 @@ from test_planners import dynamic_programming, true_mdp
 import torchkrl
 from benchmarks.crane_and_drone import BlackBox, Crane
 from torchkrl import GPMPC, Actions, Gym, InputError, Log, Pendulum, Reward, Simulator, Space
+from torchkrl.dynamics import rollout
 from torchkrl.envs.rewards import GaussianReward, QuadraticReward
+from torchkrl.gp.expansion import Expansion
 from torchkrl.models.encoding import Encoding
 from torchkrl.models.gp_dynamics import GPDynamics, fit_dynamics, without_jolts
-from torchkrl.models.memory.kalman import KalmanFilter
+from torchkrl.models.kalman import KalmanFilter
 from torchkrl.models.memory.narx import Narx
 from torchkrl.models.observer import Observer
+from torchkrl.objectives.limits import Limits
 from torchkrl.objectives.objective import Objective
 from torchkrl.objectives.termination import HalfSpaces, TerminalVote, fit_quadric_sets
 from torchkrl.planners.base import MDP, Penalty
 from torchkrl.planners.trajectory import torch_backend
 from torchkrl.planners.trajectory.design import design
-from torchkrl.planners.trajectory.expansion import Expansion
 from torchkrl.planners.trajectory.numba_backend import Compiled
 from torchkrl.planners.trajectory.problem import Plan
+from torchkrl.planners.trajectory.tightening import variance_along
 from torchkrl.policies.agent import Agent
 from torchkrl.streams import Streams
 
@@ -160,10 +163,10 @@ class Mirrored(QuadraticReward):
 
 def test_a_subclass_own_move_or_reward_is_planned_with(line):
     mdp, data = line
-    plain, remembering = mdp.dynamics, Narx.of(mdp.dynamics)
+    plain = mdp.dynamics
     for changes, end in (
         ({"dynamics": Reversed(plain.encoding, plain.gp)}, 2),
-        ({"dynamics": ReversedWithMemory(**vars(remembering))}, 2),
+        ({"dynamics": ReversedWithMemory(plain.lags, plain.gp, plain.process, plain.sensor)}, 2),
         ({"objective": replace(mdp.objective, reward=Mirrored([2], [3]))}, -2),
     ):
         assert path_of(replace(mdp, **changes), data)[-1] == pytest.approx(end, abs=0.1)
@@ -228,9 +231,9 @@ def heat(oven, reward, limit, load, top=np.inf, filtered=False):
     """The last temperature and power, where the readings are declared to end at `top`."""
     (dynamics, data), space = oven, Space("T", [-np.inf], [top])
     dynamics = replace(dynamics, encoding=Encoding(space, Oven.actions))
-    mdp = MDP(dynamics, Objective(space, reward), 0.99)
-    planner = design(mdp, data, limits=Space("T", [-np.inf], [limit]))
-    kalman = KalmanFilter(Narx.of(dynamics), epistemic=True) if filtered else None
+    limits = Limits.of(Space("T", [-np.inf], [limit]), 1, CPU)
+    planner = design(MDP(dynamics, Objective(space, reward, limits=limits), 0.99), data)
+    kalman = KalmanFilter(dynamics, epistemic=True) if filtered else None
     agent, seen = Agent(Observer(space, []), planner, kalman), torch.full((1, 1), 30.0).double()
     memory = agent.initial_state(seen)
     for _ in range(80):
@@ -249,6 +252,43 @@ def test_a_limit_beyond_the_data_acts_on_the_real_reading(top, filtered, oven):
 
 def test_a_limit_outweighs_a_goal_that_the_data_never_neared(oven):
     assert 43 < heat(oven, GaussianReward([50], [3]), 45, 0)[0] <= 45
+
+
+def test_the_variance_along_a_plan_is_that_of_its_noisy_runs():
+    class Shaken(Linear):
+        process_noise = (0.1, 0.2, 0.05, 0.1)
+
+    env, streams = Shaken(0), Streams.seeded(1, 1)
+    data, noise = env.sample(STREAMS, 60).replica(0), torch.tensor(env.process_noise).double()
+    mdp = MDP(env, Objective(env.observations, env.state_reward), 0.95)
+    planner, start = design(mdp, data, repeat=1, horizon=8), data.states[:1] / 20
+    plan = planner.plan_in(planner.act(start, planner.initial_state(start))[1])
+
+    def law(states, time):
+        return plan.actions[0, time] + (states - plan.states[0, time]) @ plan.gains[0, time].T
+
+    def shaken(states, moved, time):
+        return moved + noise * streams.normal("noise", time, 4000, 4)[0]
+
+    runs = rollout(env.move, law, start.expand(4000, -1), 7, shaken).states
+    torch.testing.assert_close(
+        variance_along(planner.problem, plan)[0], runs.var(1), rtol=0.1, atol=1e-12
+    )
+
+
+def test_a_limit_can_differ_from_stage_to_stage(line):
+    mdp, data = line
+    high = torch.tensor([[3.0]] * 4 + [[0.6]]).double()
+    objective = replace(mdp.objective, limits=Limits(-torch.inf * high, high))
+    planner, start = (
+        design(replace(mdp, objective=objective), data, repeat=1, horizon=7),
+        torch.zeros(1, 1).double(),
+    )
+    state = planner.initial_state(start)
+    for _ in range(3):
+        state = planner.act(start, state)[1]
+    path = planner.plan_in(state).states[0, :, 0]
+    assert path[4:].max() <= 0.6 < 0.8 < path[:4].max()
 
 
 def test_a_quadric_finds_the_height_of_two_links():

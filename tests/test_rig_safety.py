@@ -150,7 +150,7 @@ def test_a_long_rest_costs_neither_the_exciting_rows_nor_the_controller(
     hurry, tmp_path, monkeypatch
 ):
     hurry()
-    monkeypatch.setattr("torchkrl.learners.gp_tracking.GPTracking.most_log_rows", 1500)
+    monkeypatch.setattr(GPMPC, "most_log_rows", 1500)
     rig = Rig(GPMPC(), **SPACES, objective=Track(), out=tmp_path)
     _, actions, first = trial(rig, oven(), [45] * 200)
     before, rest = answer(tmp_path), 44 + 0.05 * np.random.default_rng(1).normal(size=1500)

@@ -14,16 +14,18 @@ ORDER = [
     *[
         "errors",
         "effort",
+        "components",
         "records",
         "parallel",
         "numba_cache",
+        "numba_callback",
         "numba_math",
+        "numba_reference",
         "buffers",
         "streams",
         "labels",
         "spaces",
         "dynamics",
-        "components",
         "lasso",
         "kernels",
     ],
@@ -34,6 +36,7 @@ ORDER = [
         "objectives",
         "planners",
         "policies",
+        "tuning",
         "learners",
         "training",
         "plots",
@@ -49,7 +52,14 @@ OWNERS = {
     "omegaconf": "cli/",
     "lightning": "training/fabric",
     "gpytorch": "gp/fitting",
-    "numba": ("lasso/numba_", "planners/trajectory/numba_", "planners/tracking/numba_", "numba_"),
+    "numba": (
+        "lasso/numba_",
+        "planners/trajectory/numba_",
+        "planners/tracking/numba_",
+        "numba_",
+        "models/numba_",
+        "policies/numba_",
+    ),
     "matplotlib": ("plots/", "reproduce/"),
     "pandas": "envs/log/",
     "gymnasium": "envs/gym",
@@ -111,6 +121,21 @@ def test_no_modules_import_each_other_in_a_circle():
 )
 def test_the_import_check_can_fail(source):
     assert list(violations("gp/new.py", source))
+
+
+def model_parts(path, source):
+    """A learned reward has a GP of its own."""
+    if not path.startswith(("gp/", "models/", "objectives/learned_reward")):
+        names = (
+            node.attr for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Attribute)
+        )
+        yield from {"lags", "gp"} & set(names)
+
+
+def test_nothing_outside_the_models_reads_their_lags_or_their_gp():
+    paths = {path.relative_to(PACKAGE).as_posix(): path for path in PACKAGE.rglob("*.py")}
+    assert not {name for name, path in paths.items() if any(model_parts(name, path.read_bytes()))}
+    assert list(model_parts("planners/new.py", "model.lags.order")) == ["lags"]
 
 
 def test_the_public_names_are_the_released_ones():

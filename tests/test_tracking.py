@@ -1,6 +1,7 @@
 """Following a setpoint: the solver against independent answers, and the loop on plants."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -8,6 +9,7 @@ import pytest
 import tclab
 import torch
 from matplotlib.image import imread
+from numba import njit
 from rigs import Slider
 from scipy.optimize import minimize
 from test_memory import tangled_model
@@ -17,10 +19,15 @@ from benchmarks import tracking
 from benchmarks.processes import Heaters, Process
 from torchkrl import GPMPC, InputError, PolicyStatus, Space, Track
 from torchkrl.dynamics import rollout
-from torchkrl.models.memory.kalman import KalmanFilter
-from torchkrl.planners.tracking import numba_solver as solver
-from torchkrl.planners.tracking.report import step_measures
-from torchkrl.planners.tracking.tracker import Tracker, law_of
+from torchkrl.envs import Task
+from torchkrl.models.kalman import Filtered
+from torchkrl.models.tables import state_origin
+from torchkrl.objectives.tracking import SMALL_ERROR, SMALL_MOVE, pseudo_huber
+from torchkrl.planners.tracking.numba_prediction import propagate_variance
+from torchkrl.planners.tracking.numba_qp import solve
+from torchkrl.planners.tracking.tables import Programme
+from torchkrl.tuning.design import untuned
+from torchkrl.tuning.report import step_measures
 
 QUIET = {"progress": False, "figures": False}
 
@@ -53,6 +60,12 @@ def run(tmp_path_factory):
     )
 
 
+@cache
+def from_python(function):
+    """Compiled functions that only call each other have no way in of their own."""
+    return njit(function.py_func)
+
+
 def drive(policy, setpoints, seen_as=lambda seen, time: seen, actuator=None, load_from=np.inf):
     """The true output, the actions and the statuses."""
     statuses, last = [], [None]
@@ -67,65 +80,87 @@ def drive(policy, setpoints, seen_as=lambda seen, time: seen, actuator=None, loa
     return true[:, 0, 0], actions[:, 0, 0], statuses
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_the_piecewise_quadratic_minimum_is_scipys(seed):
-    rng = np.random.default_rng(seed)
-    rows, low = rng.normal(size=(30, 5)), rng.normal(size=30)
-    high, weights = low + rng.uniform(0, 3, 30) * (np.arange(30) > 7), 10 ** rng.uniform(-1, 2, 30)
-    offsets = rng.normal(size=30)
+@pytest.mark.parametrize("seed", range(8))
+def test_the_quadratic_programmes_minimum_is_scipys(seed):
+    rng, q = np.random.default_rng(seed), Programme.of(5, 20)
+    root, rows, plan = rng.normal(size=(7, 5)), 3 * rng.normal(size=(20, 5)), rng.uniform(0, 1, 5)
+    slope, below = 10 * rng.normal(size=5), rng.normal(size=20) - 2
+    above = below + rng.uniform(0, 6, 20)
+    q.hessian[:], q.slope[:], q.most[:] = (root.T @ root)[np.tril_indices(5)], slope, 1
+    q.rows[:], q.below[:], q.above[:] = rows.ravel(), below, above
 
     def cost(d):
-        values = rows @ d + offsets
-        return weights @ (values - values.clip(low, high)) ** 2
+        excess = rows @ d - (rows @ d).clip(below, above)
+        return ((root @ d) ** 2).sum() + 2 * slope @ d + excess @ excess
 
-    ours = solver._minimise(rows, np.stack([offsets, low, high, weights], 1))
-    assert cost(ours) == pytest.approx(minimize(cost, np.zeros(5), tol=1e-12).fun, rel=1e-7)
+    best = minimize(cost, np.zeros(5), bounds=np.c_[-plan, 1 - plan], tol=1e-14)
+    from_python(solve)(q, solved := plan.copy(), 5, 20, 100)
+    assert cost(solved - plan) == pytest.approx(best.fun, abs=1e-7)
+    assert ((solved > -1e-12) & (solved < 1 + 1e-12)).all()
 
 
-def test_the_compiled_prediction_and_its_derivatives_are_the_models():
+def test_the_plan_is_the_least_of_the_cost_that_is_written_down():
+    """In a model with every kind of memory, with setpoints and weights that vary along the plan."""
     model, states, _ = tangled_model()
-    ones = torch.ones(2).double()
-    tracker = Tracker(
-        model, 14, ones, ones, Space("ab", [-9] * 2, [9] * 2), ones, ones[0], ones.repeat(14, 1)
+    seen, steps, ramp = model.seen(states), 3, torch.linspace(0.2, 1, 4).double()[:, None]
+    task = Track().applied_to(
+        Task(Space("abc", [-9] * 3, [9] * 3), model.encoding.actions, disturbances=1)
     )
-    blocks, load = (
-        np.searchsorted(tracker.ends, range(14), "right"),
-        torch.tensor([0.01, -0.02]).double(),
+    tracker, start = untuned(model, task, seen, steps), states[:1]
+    goal = replace(
+        tracker.objective.reward, first=start[:, :2] + 0.3 * ramp, weights=ramp.flip(0).repeat(1, 2)
     )
-    plan = torch.rand(2 * len(tracker.ends), generator=torch.Generator().manual_seed(0)).double()
+    mdp = replace(tracker.mdp, objective=replace(tracker.objective, reward=goal, move_weight=0.7))
+    tracker, load = (
+        replace(tracker, mdp=mdp, iterations=200),
+        torch.tensor([[0.01, -0.02]]).double(),
+    )
+    vars(tracker)["problem"] = tracker.problem._replace(
+        block_of=np.arange(steps),
+        block_lengths=np.ones(steps),
+        shifted=np.arange(steps),
+        ramps=np.ones(steps),
+    )
 
-    def predicted(plan):
+    def cost(plan):
         def move(x, u):
-            return model.lags.shifted(x, u, model.gp.mean(model.lags.regressors(x, u)) + load)
+            return model.lags.shifted(x, u, model.change(x, u) + load)
 
-        actions = 4 * plan.view(-1, 1, 2) - 2
-        return rollout(move, lambda _, t: actions[blocks[t]], states[:1], 14).states[1:, 0, :2]
+        shares = torch.tensor(plan).view(steps, 2)
+        path = rollout(move, lambda _, t: 4 * shares[t, None] - 2, start, steps).states[1:, 0, :2]
+        errors = pseudo_huber((path - goal.first[1:]) / goal.spread, SMALL_ERROR)
+        moves = pseudo_huber(shares.diff(dim=0, prepend=0.5 + 0 * shares[:1]), SMALL_MOVE)
+        return float((goal.weights[1:] * errors).sum() + 0.7 * moves.sum())
 
-    path = np.empty((14, 2, len(plan) + 1))
-    solver._predict(*tracker.arrays, states[0].numpy(), load.numpy(), plan.numpy(), path)
-    np.testing.assert_allclose(path[..., -1], predicted(plan), atol=1e-6)
-    np.testing.assert_allclose(
-        path[..., :-1], torch.autograd.functional.jacobian(predicted, plan), atol=1e-6
+    state = tracker.applied(tracker.initial_state(start), torch.zeros(1, 2).double())
+    plan = tracker.memory(tracker.decide(Filtered(start, load, 0 * load), state)[1]).plan[0].numpy()
+    best = minimize(cost, np.full(6, 0.5), bounds=[(0, 1)] * 6, tol=1e-13)
+    assert cost(plan) == pytest.approx(best.fun, rel=1e-5)
+    assert cost(plan) < 0.9 * cost(np.full(6, 0.5))
+
+
+def test_a_limits_margin_is_the_posteriors_spread_along_the_plan(run):
+    tracker = run.learner.agents[0].planner
+    tracker = replace(tracker, samples=tracker.horizon)
+    model, start = tracker.model, tracker.model.at_rest(torch.full((1, 1), 30.0).double())
+    memory = tracker.memory(tracker.initial_state(start)[0].numpy())
+    memory.plan[:], (scratch, work, programme) = 0.9, tracker.scratch()
+    x = (start - state_origin(model, tracker.origin))[0].numpy()
+    scratch.effect[:] = model.typical_actions.numpy()
+    from_python(propagate_variance)(
+        tracker.law, tracker.problem, x, np.zeros(1), memory, scratch, work, programme
     )
 
+    draws, starts = model.drawn(model.normals(2000)), start.expand(2001, -1)
+    loads = draws.change(starts, model.typical_actions.expand(2001, -1))
 
-def test_the_compiled_filter_is_the_reference():
-    model, states, actions = tangled_model()
-    kalman = KalmanFilter(model, model.sensor / 7)
-    belief = kalman.start(states[:2], 0.1 * actions[:2], 0.02)
-    ours, noise = (
-        belief.flattened().numpy(),
-        torch.stack([model.process, model.sensor, *model.ends, model.sensor]),
-    )
-    for row in range(5):
-        taken, seen = (
-            actions[row : row + 2].contiguous(),
-            model.lags.seen(states[row + 1 : row + 3]),
-        )
-        belief = kalman.correct(kalman.predict(belief, taken), seen)
-        arrays = noise.numpy(), kalman.drift[None].numpy(), ours, taken.numpy(), seen.numpy()
-        solver.estimate(law_of(model), *arrays)
-    np.testing.assert_allclose(ours, belief.flattened(), atol=1e-6)
+    def move(x, u):
+        return model.after(x, u, draws.change(x, u) - loads + loads[0])
+
+    paths = rollout(move, lambda x, t: 0 * x[:, :1] + 90, starts, tracker.horizon).states[1:, :, 0]
+    deviations = paths[tracker.problem.sample_times].std(1)
+    assert deviations[-1] > 0.01
+    np.testing.assert_allclose(work.variance**0.5, deviations, atol=0.1 * deviations.max())
 
 
 def test_it_beats_the_best_pid_and_leaves_no_offset_under_a_load(run):

@@ -17,6 +17,13 @@ from numba import njit
 compiled = partial(njit, nogil=True, error_model="numpy", fastmath={"contract"})
 inlined = partial(compiled, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 summing = partial(inlined, fastmath={"contract", "reassoc"})
+# These allocate nothing, so they need count no references to their many arrays. They round as IEEE
+# says. With more freedom, freshly compiled code could differ from its copy on disk.
+uncounted = partial(njit, nogil=True, error_model="numpy", _nrt=False)
+leaf = partial(uncounted, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+# As in the firmware, it stands for no limit.
+FAR = 1e30
 
 # With fewer replicas than this, starting a thread costs more than it saves.
 THREAD_REPLICAS = 8
@@ -63,6 +70,36 @@ def sin(x: float) -> float:
 @inlined
 def cos(x: float) -> float:
     return sin(x + math.pi / 2)
+
+
+@leaf
+def clamp(x: float, low: float, high: float) -> float:
+    """NaN becomes `low`."""
+    return high if x > high else x if x > low else low
+
+
+@leaf
+def wrapped(angle: float) -> float:
+    return angle - math.tau * np.rint(angle / math.tau)
+
+
+@leaf
+def add_scaled(
+    target: np.ndarray, at: int, source: np.ndarray, start: int, factor: float, count: int
+) -> None:
+    """Add `count` entries from `start`, times the factor, to those from `at`."""
+    for i in range(count):  # Unsigned indices need no test for a negative one.
+        target[np.uint64(at + i)] += factor * source[np.uint64(start + i)]
+
+
+@leaf
+def product(left: np.ndarray, at: int, right: np.ndarray, start: int, count: int) -> float:
+    """The dot product of `count` entries of each, in two sums that need not wait for each other."""
+    even, odd = left[at + count - 1] * right[start + count - 1] if count % 2 else 0.0, 0.0
+    for i in range(0, count - 1, 2):
+        even += left[np.uint64(at + i)] * right[np.uint64(start + i)]
+        odd += left[np.uint64(at + i + 1)] * right[np.uint64(start + i + 1)]
+    return even + odd
 
 
 @summing

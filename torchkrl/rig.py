@@ -20,7 +20,7 @@ from torchkrl.learners.gathering import Gathering
 from torchkrl.learners.retention import most_informative
 from torchkrl.objectives.settings import ObjectiveSettings
 from torchkrl.policies import Policy, PolicyStatus
-from torchkrl.spaces import Actions, Space
+from torchkrl.spaces import Actions, Space, tensor
 from torchkrl.training import checkpoint
 from torchkrl.training.folder import LAST, claimed
 from torchkrl.training.handed import Handed
@@ -144,17 +144,16 @@ class Rig:
             learner.make_room(rows)
             fit(run, self.folder)
 
-        learned = bool(learner.feature_counts().any())
-        if learned:  # Whatever a first step would compile or cache is done now.
+        policy = run.policy() if learner.feature_counts().any() else None
+        if policy:  # Whatever a first step would compile or cache is done now.
             learner.warm_up()
             middle = np.nan_to_num(np.clip(0.0, task.observations.low, task.observations.high))
-            run.policy().step(middle.reshape(task.observations.array_shape))
+            policy.step(middle.reshape(task.observations.array_shape))
+            policy.reset()
         learner.start_episodes(torch.ones(1, dtype=torch.bool, device=run.device))
         clock = int(source.transitions) + sum(len(x.states) for x in source.waiting.values())
         gathering = Gathering(learner, clock, self._controller and self._own_action)
-        self._policy = (
-            run.policy() if learned and task.tracking else Policy(gathering, task, run.device)
-        )
+        self._policy = policy if policy and task.tracking else Policy(gathering, task, run.device)
         self._trial = self._open[self.folder] = TrialFile(self.folder, task)
         self._ended = False
 
@@ -162,7 +161,7 @@ class Rig:
         assert self._controller is not None
         actions, given = self._run.learner.task.actions, self._controller(self._observation)
         asked = self._policy._numbers("The controller's action", given, actions.names)
-        return asked.clamp(*actions.bounds(asked.device))
+        return tensor(asked.clip(actions.low, actions.high), self._run.device)[None, None]
 
     def _check_open(self) -> None:
         if self._ended or self._open.get(self.folder) is not self._trial:
@@ -172,7 +171,7 @@ class Rig:
         """The readings as numbers, and what has to be added to the row before."""
         task, policy, rows = self._run.learner.task, self._policy, self._trial.rows
         self._check_open()
-        seen = policy._reading(observation, disturbances)[0, 0].tolist()
+        seen = (policy._reading(observation, disturbances) / task.scales("cpu").numpy()).tolist()
         if not rows:
             return seen, None
         if reward is None and not task.tracking:
@@ -183,7 +182,7 @@ class Rig:
             raise InputError(f"reward must be one number, not {reward!r}.") from None
         taken = rows[-1][len(seen) : -2]
         if applied is not None:
-            taken = policy._numbers("applied", applied, task.actions.names)[0, 0].tolist()
+            taken = policy._numbers("applied", applied, task.actions.names).tolist()
         return seen, [*rows[-1][: len(seen)], *taken, paid, 0]
 
     def step(

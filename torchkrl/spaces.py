@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from torchkrl.errors import InputError
 from torchkrl.labels import as_numbers
 from torchkrl.records import record
 
+T = TypeVar("T")
 Device = torch.device | str
 DEGREES = 180 / math.pi  # In a radian.
 
@@ -26,6 +27,17 @@ def tensor(values: object, device: Device) -> Tensor:
 def as_array(values: Tensor) -> np.ndarray:
     """A contiguous copy, which compiled code may change."""
     return np.array(values.cpu().numpy(), order="C")
+
+
+def as_tables(kind: Callable[..., T], **fields: Any) -> T:
+    """A named tuple for compiled code: of int, float, and contiguous int64 and float64 arrays."""
+
+    def table(value: Any) -> Any:
+        array = as_array(value) if isinstance(value, Tensor) else np.array(value, order="C")
+        array = array.astype(np.float64 if array.dtype.kind == "f" else np.int64)
+        return array if array.ndim else array.item()
+
+    return kind(**{name: table(value) for name, value in fields.items()})
 
 
 def varying(rows: Float[Tensor, "row dim"]) -> Bool[Tensor, "dim"]:

@@ -56,6 +56,7 @@ class Task:
     bridge_steps: int = 0
     safe_action: list[float] | None = None
     tracking: Tracking | None = None
+    cost: Any = None
     # Whether the user gives and gets angles in degrees. The fields above are in radians even so.
     degrees: bool = False
 

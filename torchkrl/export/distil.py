@@ -7,20 +7,18 @@ wilder than the planner's paths, and kernels that span it too coarse for them.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from torchkrl.dynamics import Controls, Numbers, States
+from torchkrl.dynamics import Controls, Numbers, States, rollout
 from torchkrl.effort import effort
 from torchkrl.envs import Transitions
 from torchkrl.export.shrinking import Imitation
 from torchkrl.gp.subsets import informative_rows, spread_out
-from torchkrl.models.memory.narx import Narx
-from torchkrl.models.memory.priors import NO_SIGNAL
 from torchkrl.planners.base import MDP, Planner, PlannerState
 from torchkrl.planners.trajectory.planner import TrajectoryPlanner
 from torchkrl.policies.agent import Agent
@@ -36,8 +34,6 @@ NEIGHBOURS, NOISE = (0.03, 0.1), 0.01
 # Starts are scattered by up to this share, since episodes may begin elsewhere.
 SCATTER = 0.8
 MOST_STATES = 9000
-# Of a GP's signal. With less noise its weights grow until float32 cannot add them up.
-FLOAT_NOISE = 1e-3
 
 Lesson = tuple[States, Controls]
 
@@ -71,32 +67,6 @@ class Student(NamedTuple):
     returns: Numbers
     paths: Float[Tensor, "step start dim"]
     cost: dict[str, float]
-
-
-def small_law(model: Narx, states: States, actions: Controls, centres: int) -> Narx:
-    """On so many centres, with weights that suit float32. What that misses counts as noise."""
-    gp, inputs = model.gp, model.lags.regressors(states, actions)
-    exact, unknown = gp.predict(inputs)
-    if gp.prior.signal.max() > NO_SIGNAL:
-        points, targets = gp.standardised(inputs, exact)
-        kept = informative_rows(points / gp.prior.lengths.amin(0), centres)
-        prior = replace(
-            gp.prior, noise=(FLOAT_NOISE * gp.prior.signal).clamp(min=1e-6), sensor=None
-        )
-        gp = replace(gp, inputs=points[kept], targets=targets[kept], prior=prior).given(
-            points, targets
-        )
-    missed = (gp.mean(inputs) - exact).square().mean(0) + unknown.median(0).values * (
-        model.ratio is None
-    )
-    floor = 1e-8 * model.gp.target_scale.square()
-    return replace(
-        model,
-        gp=gp,
-        process=model.process + missed + floor,
-        sensor=model.sensor + floor,
-        variants=None,
-    )
 
 
 def _episode_starts(data: Transitions, number: int, count: int) -> States:
@@ -141,23 +111,34 @@ def _lesson(
     """
     points, labels, encoding = [], [], planner.problem.cost.encoding
     memory, alive = planner.initial_state(states), torch.ones(len(states), dtype=torch.bool)
-    for noise, *offsets in draws:
+
+    def teach(states: States, time: int) -> Controls:
+        nonlocal memory
         memory[:, 0] = memory[:, 0].sign() * planner.repeat  # So that each call is a decision.
         actions, memory = planner.act(states, memory)
         plan = planner.plan_in(memory)
         points.append(states[alive])
         labels.append(actions[alive])
-        for size, offset in zip(NEIGHBOURS, offsets, strict=True):
+        for size, offset in zip(NEIGHBOURS, draws[time, 1:], strict=True):
             nearby = plan.actions[:, 0] + (plan.gains[:, 0] @ (size * offset)[..., None])[..., 0]
             points.append((states + size * offset)[alive])
             labels.append(encoding.nearest_action(nearby)[alive])
+        return actions
+
+    def move(states: States, actions: Controls) -> States:
         for time in range(planner.repeat):
             outcome = planner.mdp(
                 states, drive(states, time) if drive else actions, epistemic=False
             )
-            states, alive = outcome.mean, alive & (outcome.survival > 0.5)
-        alive = alive & ~planner.is_outside(states)
-        states = planner.box.clamped(states + NOISE * noise)
+            states = outcome.mean
+            alive.logical_and_(outcome.survival > 0.5)
+        alive.logical_and_(~planner.is_outside(states))
+        return states
+
+    def shaken(states: States, moved: States, time: int) -> States:
+        return planner.box.clamped(moved + NOISE * draws[time, 0])
+
+    rollout(move, teach, states, len(draws), shaken)
     return torch.cat(points), torch.cat(labels)
 
 

@@ -12,14 +12,15 @@ from torchkrl.errors import InputError
 from torchkrl.export.firmware.assembly import assemble
 from torchkrl.export.firmware.header import Provenance, header
 from torchkrl.export.formats import render, render_tracker
-from torchkrl.export.linear_tracker import LinearTracker
+from torchkrl.export.linear_tracker import linearised
 from torchkrl.export.small import Small, made_small, model_error
-from torchkrl.planners.tracking.design import trials_for
-from torchkrl.planners.tracking.trials import driven_by
+from torchkrl.learners import GPMPC
+from torchkrl.models.reduction import check_exportable
 from torchkrl.policies import Controller, Policy
 from torchkrl.training.folder import LAST, write_atomically
 from torchkrl.training.run import Run
 from torchkrl.training.settings import Settings
+from torchkrl.tuning.trials import Trials
 
 logger = logging.getLogger(__name__)
 
@@ -96,6 +97,18 @@ def _firmware(
     return small, {key: float(value) for key, value in sizes.items()}
 
 
+def _check_own_parts(learner: Any, replica: int) -> None:
+    """A distilled policy has them built in, but a filter and a tracker would have to run them."""
+    agent, task = learner.agents[replica] if isinstance(learner, GPMPC) else None, learner.task
+    if agent and agent.filter:
+        check_exportable(agent.filter.model)
+    if task.tracking and task.cost:
+        raise InputError(
+            f"This tracker plans with your own {type(task.cost).__name__}, which no export can "
+            "carry. Keep the policy in Python, or train without objective.cost."
+        )
+
+
 @torch.no_grad()
 def export(
     run: Run,
@@ -118,32 +131,28 @@ def export(
         raise InputError(
             f"A policy of {learner.name} keeps a state of its own, so it cannot be exported."
         )
+    _check_own_parts(learner, replica)
     if format == "mcu":
         small, sizes = _firmware(
             run, source, replica, out, max_bytes or MAX_BYTES, max_features or MOST_FEATURES
         )
         cost = sizes | small.cost
-        if policy.task.tracking:
-            logger.warning(
-                "model_error_after is that of the chip's smaller model and plan under Python's "
-                "solver. The C code itself was not run: call its self-test."
-            )
     elif plans and format == "c":
         raise InputError(
             f"A policy of {learner.name} keeps a state, which --format c lacks. Use --format mcu."
         )
     elif policy.task.tracking:
-        loop = learner.loops[replica]
-        trials = trials_for(loop, learner.data.replica(replica).visited)
-        linear = LinearTracker(loop, trials)
+        agent = learner.agents[replica]
+        trials = Trials.of(agent.planner, learner.data.replica(replica).visited)
+        linear = linearised(agent, trials)
         logger.warning(
             "%s cannot carry the solver, so the file has a linear law distilled from it. That "
             "keeps max_move, but limits only by bounding the setpoint. mcu has the solver.",
             format,
         )
         write_atomically(out, render_tracker(linear, policy.task, format))
-        controls = {"model_error_before": driven_by(loop), "model_error_after": linear.control}
-        return {key: model_error(trials, control, policy.task) for key, control in controls.items()}
+        agents = {"model_error_before": agent, "model_error_after": linear}
+        return {key: model_error(trials, each, policy.task) for key, each in agents.items()}
     else:
         fits = max_features is None or (
             hasattr(policy.controller, "options")

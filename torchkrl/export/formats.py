@@ -4,6 +4,7 @@ import io
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,9 +15,10 @@ from torch import Tensor, nn
 from torchkrl.envs import Task
 from torchkrl.errors import InputError, check_choice
 from torchkrl.export.c_source import c_source
-from torchkrl.export.linear_tracker import LinearTracker
+from torchkrl.export.linear_tracker import exported_step
 from torchkrl.export.onnx_file import OnnxOperators, to_onnx
 from torchkrl.policies import Controller, Policy
+from torchkrl.policies.agent import Agent
 
 FORMATS = ("c", "mcu", "onnx", "torch")
 
@@ -82,12 +84,16 @@ def render(policy: Policy, name: str) -> bytes:
 
 
 @torch.no_grad()
-def render_tracker(tracker: LinearTracker, task: Task, name: str) -> bytes:
-    loop = tracker.loop
-    sizes = {"observation": loop.known.size, "setpoint": len(loop.outputs), "state": tracker.size}
+def render_tracker(agent: Agent, task: Task, name: str) -> bytes:
+    assert task.tracking and agent.filter
+    outputs, state = task.tracking.outputs, 1 + task.actions.size + agent.filter.size
+    sizes = {"observation": task.observations.size, "setpoint": len(outputs), "state": state}
     scales = task.scales("cpu")
     return _traced(
-        Stateful(tracker.advance), sizes, name, [scales, scales[loop.outputs]] * task.degrees
+        Stateful(partial(exported_step, agent)),
+        sizes,
+        name,
+        [scales, scales[outputs]] * task.degrees,
     )
 
 

@@ -1,124 +1,141 @@
-"""A tracking controller as a filter and one linear law, for formats that cannot carry a solver."""
+"""A tracker as one linear law, for formats that cannot carry a solver."""
+
+from dataclasses import dataclass, replace
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
-from torchkrl.dynamics import Controls, States
+from torchkrl.dynamics import Controls, Numbers, States
 from torchkrl.errors import InputError
 from torchkrl.export.shrinking import saturating_fit
-from torchkrl.models.memory.kalman import Belief
-from torchkrl.planners.tracking.design import perturbed
-from torchkrl.planners.tracking.loop import UNREST, Memory, TrackingLoop
+from torchkrl.models.kalman import Filtered
+from torchkrl.objectives.limits import DEVIATIONS
+from torchkrl.planners.base import Planner, PlannerState
 from torchkrl.planners.tracking.redundancy import cancelled
-from torchkrl.planners.tracking.trials import Control, Trials
+from torchkrl.planners.tracking.tracker import Tracker
+from torchkrl.policies.agent import Agent, Memory
+from torchkrl.spaces import Space
+from torchkrl.tuning.design import perturbed
+from torchkrl.tuning.trials import Control, Trials
+
+Terms = Float[Tensor, "point term"]
 
 
-class LinearTracker:
+@dataclass(eq=False)
+class LinearTracker(Planner):
     """The next effect is the last plus gains times terms that are all zero at rest on the setpoint.
 
-    So it leaves no offset. Its memory is whether it has begun, the action in force and the belief.
+    So it leaves no offset. Its state is the action in force and then the setpoints.
     """
 
-    def __init__(self, loop: TrackingLoop, trials: Trials) -> None:
-        tracker = loop.tracker
-        least, most = tracker.limits.bounds(tracker.spread.device)
-        if ((least.isfinite() | most.isfinite()) & (tracker.weights == 0)).any():
-            raise InputError(
-                "This format cannot carry the solver, which alone keeps a limit on a reading that "
-                "has no setpoint. Use --format mcu."
-            )
-        if tracker.model.lags.encoding.actions.choices is not None:
-            raise InputError(
-                "This format cannot carry a tracker of switched actions. Use --format mcu."
-            )
-        self.loop, self.size = loop, 1 + len(tracker.max_move) + loop.filter.size
-        self.trades = [trade.clone() for trade in tracker.trades]  # Views do not export.
-        self.gains = self._imitating(trials)
+    tracker: Tracker
+    gains: Float[Tensor, "term action"]
 
-    def _terms(
-        self, belief: Belief, wanted: Tensor, effects: Controls
-    ) -> Float[Tensor, "point term"]:
-        model, states = self.loop.filter.model, belief.states
-        lags = model.lags
-        unrest = (states - lags.at_rest(lags.seen(states), effects))[:, lags.readings :]
-        errors = lags.wrapped(states[:, : lags.readings] - wanted)[:, self.loop.outputs]
-        return torch.cat([errors, model.change(states, effects)[0] + belief.load, unrest], 1)
+    def __post_init__(self) -> None:
+        self.mdp, self.outputs = self.tracker.mdp, self.tracker.objective.reward.outputs
+        self.trades = [trade.clone() for trade in self.tracker.trades]  # Views do not export.
+        self.to_readings = torch.ones_like(self.tracker.sensor).diag()[self.outputs]
+        self.last_stage = torch.tensor([self.tracker.horizon], device=self.gains.device)
 
-    def _imitating(self, trials: Trials) -> Float[Tensor, "term action"]:
-        """By least squares on the solver's moves. One that met a bound may be exceeded."""
-        loop, tracker, rows = self.loop, self.loop.tracker, []
-        lags, (low, high) = tracker.model.lags, tracker.bounds
+    def terms(self, filtered: Filtered, setpoints: Tensor, last: Controls) -> Terms:
+        tracker, states = self.tracker, filtered.states
+        model, effects = tracker.model, tracker.model.effects(last)
+        margins = DEVIATIONS * (filtered.variance + tracker.noise_variance).sqrt()
+        wanted = (setpoints @ self.to_readings).clamp(*tracker.setpoint_bounds)
+        wanted = wanted.clamp(*tracker.objective.limits.tightened(margins, self.last_stage))
+        errors = model.wrapped(states[:, : model.readings] - wanted)[:, self.outputs]
+        from_rest = (states - model.at_rest(model.seen(states), effects))[:, model.readings :]
+        return torch.cat([errors, model.change(states, effects) + filtered.load, from_rest], 1)
 
-        def recorded(actions: Controls) -> Control:
-            memory = loop.applied(loop.initial_state(actions), actions)
-
-            def act(seen: States, wanted: Tensor) -> Controls:
-                nonlocal memory, actions
-                last, (actions, memory) = (
-                    actions,
-                    loop.advance(seen, loop.aimed(memory, wanted[:, loop.outputs])),
-                )
-                terms = self._terms(
-                    loop.filter.unflattened(loop.parts(memory).belief), wanted, lags.effects(last)
-                )
-                room = (actions - last).abs() < 0.999 * tracker.max_move
-                free = (
-                    room
-                    & (low + 1e-6 * (high - low) < actions)
-                    & (actions < high - 1e-6 * (high - low))
-                )
-                rows.append(
-                    (
-                        terms,
-                        lags.effects(actions) - lags.effects(last),
-                        ~free,
-                        (actions - (low + high) / 2).where(room, actions - last).sign(),
-                    )
-                )
-                return actions
-
-            return act
-
-        trials.run(recorded, 1, perturbed(tracker.model))
-        terms, moves, held, sides = map(torch.cat, zip(*rows, strict=True))
-        scale = terms.square().mean(0).sqrt().clamp(min=1e-300)
-        columns = zip(moves.T, (held * sides).T, strict=True)
-        return (
-            torch.stack([saturating_fit(terms / scale, *each) for each in columns], 1)
-            / scale[:, None]
+    def decide(self, filtered: Filtered, state: PlannerState) -> tuple[Controls, PlannerState]:
+        tracker, (low, high) = self.tracker, self.tracker.bounds
+        last, setpoints = state.split([len(low), len(self.outputs)], 1)
+        shares = tracker.shares(last) + self.terms(filtered, setpoints, last) @ self.gains / (
+            high - low
         )
-
-    def advance(self, seen: States, setpoints: Tensor, memory: Memory) -> tuple[Controls, Memory]:
-        loop, tracker, kalman = self.loop, self.loop.tracker, self.loop.filter
-        model, lags, (low, high) = kalman.model, kalman.model.lags, tracker.bounds
-        begun, last, kept = memory.split([1, len(low), kalman.size], 1)
-        last = last.clamp(low, high)
-        seen, effects = lags.wrapped(seen).clamp(*loop.observation_bounds), lags.effects(last)
-        resting = lags.at_rest(seen, effects)
-        load = -model.change(resting, effects)[0]
-        first = kalman.start(
-            resting, load, load.square() + (UNREST * model.gp.target_scale).square(), UNREST
-        )
-        expected = kalman.predict(kalman.unflattened(kept), effects)
-        later = kalman.correct(kalman.rebased(expected, effects, seen, loop.jump), seen)
-        kept = later.flattened().where(begun > 0, first.flattened())
-        wanted = setpoints @ torch.ones_like(tracker.spread).diag()[loop.outputs]
-        wanted = wanted.clamp(*loop.setpoint_bounds).clamp(*tracker.aims)
-        effects = effects + self._terms(kalman.unflattened(kept), wanted, effects) @ self.gains
-        shares = (effects - low) / (high - low)
         for trade in self.trades:
             shares = shares - trade * cancelled(shares.clamp(0, 1) - tracker.idle, trade)
-        action = lags.causes(low + (high - low) * shares)
+        action = tracker.model.actions_for(low + (high - low) * shares)
         action = action.clamp(last - tracker.max_move, last + tracker.max_move).clamp(low, high)
-        return action, torch.cat([torch.ones_like(begun), action, kept], 1)
+        return action, self.applied(state, action)
 
-    def control(self, actions: Controls) -> Control:
-        memory = torch.nn.functional.pad(actions, (1, self.loop.filter.size))
+    def act(self, states: States, state: PlannerState) -> tuple[Controls, PlannerState]:
+        actions, state = self.decide(Filtered.exactly(states, self.tracker.model.readings), state)
+        return self.tracker.model.effects(actions), state
 
-        def act(seen: States, wanted: Tensor) -> Controls:
-            nonlocal memory
-            chosen, memory = self.advance(seen, wanted[:, self.loop.outputs], memory)
-            return chosen
+    def initial_state(self, states: States) -> PlannerState:
+        seen = self.tracker.model.seen(states)
+        return torch.cat([self.tracker.holding(seen), seen[:, self.outputs]], 1)
 
-        return act
+    def applied(self, state: PlannerState, actions: Controls) -> PlannerState:
+        return torch.cat([actions, state[:, actions.shape[1] :]], 1)
+
+    def aimed(self, state: PlannerState, setpoints: Tensor) -> PlannerState:
+        return torch.cat([state[:, : -len(self.outputs)], setpoints], 1)
+
+    def clamped(self, states: States) -> States:
+        return self.tracker.clamped(states)
+
+    def value(self, states: States) -> Numbers:
+        return self.tracker.value(states)
+
+    def region(self) -> tuple[Space, States]:
+        return self.tracker.region()
+
+    def is_outside(self, states: States) -> Bool[Tensor, "point"]:
+        return self.tracker.is_outside(states)
+
+
+def _check(tracker: Tracker) -> None:
+    if (tracker.objective.limits.limited & ~tracker.objective.reward.weights.any(0)).any():
+        raise InputError(
+            "This format cannot carry the solver, which alone keeps a limit on a reading that "
+            "has no setpoint. Use --format mcu."
+        )
+    if tracker.model.encoding.actions.choices is not None:
+        raise InputError(
+            "This format cannot carry a tracker of switched actions. Use --format mcu."
+        )
+
+
+def linearised(agent: Agent, trials: Trials) -> Agent:
+    """By least squares on the solver's moves. One that met a bound may be exceeded."""
+    _check(tracker := trials.tracker)
+    model, (low, high), rows = tracker.model, tracker.bounds, []
+    linear, slack = LinearTracker(tracker, low[None]), 1e-6 * (high - low)
+
+    def recorded(last: Controls) -> Control:
+        memory: Memory | None = None
+
+        def control(seen: States, setpoints: Tensor) -> Controls:
+            nonlocal memory, last
+            memory = agent.applied(agent.initial_state(seen), last) if memory is None else memory
+            terms = linear.terms(agent.observed(seen, memory)[0], setpoints, last)
+            actions, memory = agent.advance(seen, agent.aimed(memory, setpoints))
+            room = (actions - last).abs() < 0.999 * tracker.max_move
+            held = ~(room & (low + slack < actions) & (actions < high - slack))
+            side = (actions - (low + high) / 2).where(room, actions - last).sign()
+            rows.append((terms, model.effects(actions) - model.effects(last), held * side))
+            return (last := actions)
+
+        return control
+
+    trials.run(recorded, 1, perturbed(model))
+    terms, moves, sides = map(torch.cat, zip(*rows, strict=True))
+    scale = terms.square().mean(0).sqrt().clamp(min=1e-300)
+    gains = [saturating_fit(terms / scale, *each) for each in zip(moves.T, sides.T, strict=True)]
+    return replace(agent, planner=LinearTracker(tracker, torch.stack(gains, 1) / scale[:, None]))
+
+
+def exported_step(
+    agent: Agent, seen: States, setpoints: Tensor, state: Memory
+) -> tuple[Controls, Memory]:
+    """The file's state is whether it has begun, the action in force as it is, and the belief."""
+    assert isinstance(agent.planner, LinearTracker)
+    low, high = agent.planner.tracker.bounds
+    last = state[:, 1 : 1 + len(low)].clamp(low, high)
+    action, memory = agent.advance(
+        seen, agent.applied(torch.cat([state, last, setpoints], 1), last)
+    )
+    return action, torch.cat([memory[:, :1], action, memory[:, 1 + len(low) : state.shape[1]]], 1)

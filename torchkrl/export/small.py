@@ -5,38 +5,36 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
 from torchkrl.dynamics import Controls, States
 from torchkrl.effort import effort
 from torchkrl.envs import Task, Transitions
-from torchkrl.export.distil import Imitator, distil, model_returns, small_law, starting_states
+from torchkrl.export.distil import Imitator, distil, model_returns, starting_states
 from torchkrl.export.shrinking import shrink, typical
 from torchkrl.gp.subsets import spread_out
 from torchkrl.kernels import Gaussians
 from torchkrl.learners import Learner
+from torchkrl.models.kalman import KalmanFilter
+from torchkrl.models.learned import LearnedDynamics
 from torchkrl.models.memory.history import History
-from torchkrl.models.memory.kalman import KalmanFilter
-from torchkrl.models.memory.narx import Narx
 from torchkrl.models.outliers import without_outliers
-from torchkrl.planners.tracking.design import trials_for
-from torchkrl.planners.tracking.loop import TrackingLoop
+from torchkrl.models.reduction import reduced
 from torchkrl.planners.tracking.redundancy import cancelled
-from torchkrl.planners.tracking.trials import Trials, driven_by, plausible
+from torchkrl.planners.tracking.tracker import Tracker
 from torchkrl.planners.trajectory.planner import TrajectoryPlanner
 from torchkrl.policies import Controller
 from torchkrl.policies.agent import Agent
 from torchkrl.policies.model_based import ModelBased
 from torchkrl.policies.sparse import GreedyQ
+from torchkrl.policies.tables import Box
 from torchkrl.streams import Streams
+from torchkrl.tuning.trials import Trials, driven_by, posterior_plants
 
-Box = tuple[Float[Tensor, "observed"], Float[Tensor, "observed"]]
-
-# A model in a filter keeps at most so many centres, and a tracker plans so many blocks.
-LAW_CENTRES, BLOCKS = 24, 5
-# It looks at most so many steps past the dead time.
-HORIZON = 45
+# A model in a filter keeps at most so many centres.
+LAW_CENTRES = 24
+# A tracker's sizes on a chip. Its horizon counts from the dead time.
+HORIZON, BLOCKS, SAMPLES, SCENARIOS, NEWTON_STEPS = 45, 5, 14, 2, 8
 
 
 @dataclass
@@ -55,50 +53,57 @@ class Small:
     steps: tuple[Tensor, Tensor, Tensor] | None = None
 
 
-def model_error(trials: Trials, control: Any, task: Task) -> float:
+def model_error(trials: Trials, agent: Agent, task: Task) -> float:
     """The mean absolute error in the controller report's trials, in the outputs' own units."""
-    plants = plausible(trials.tracker.model)
-    outcome = trials.run(control, 1, type(plants)(*(part[:1] for part in plants)))
-    tracked = trials.tracker.weights > 0
-    errors = outcome.errors[trials.stepped.start :] * task.scales("cpu")[: len(tracked)]
-    return float(errors[..., tracked].abs().mean())
+    model, outputs = trials.tracker.model, trials.tracker.objective.reward.outputs
+    errors = trials.run(driven_by(agent), 1, posterior_plants(model, 0)).errors
+    return float(
+        (errors[trials.stepped.start :, ..., outputs] * task.scales("cpu")[outputs]).abs().mean()
+    )
+
+
+def on_a_chip(agent: Agent, rows: Transitions, most: int) -> Agent:
+    """A tracker at the chip's sizes. `rows` are between its model's states."""
+    tracker, some = agent.planner, spread_out(len(rows.states), 2000, rows.states.device)
+    assert isinstance(tracker, Tracker) and agent.filter is not None
+    model, draws = tracker.model, tracker.scenarios[:SCENARIOS]
+    law = reduced(model, rows.states[some], rows.actions[some], min(most, LAW_CENTRES), draws)
+    law = replace(law, process=model.process, sensor=model.sensor)  # The load takes up the rest.
+    tracker = replace(
+        tracker,
+        mdp=replace(tracker.mdp, dynamics=law),
+        horizon=min(tracker.horizon, max(model.dead_times) + HORIZON),
+        scenarios=draws.new_ones(len(draws)).diag(),
+        blocks=BLOCKS,
+        samples=SAMPLES,
+        newton_steps=NEWTON_STEPS,
+    )
+    return Agent(agent.observer, tracker, replace(agent.filter, model=law))
 
 
 def _tracker(learner: Any, replica: int, most: int) -> Small:
-    loop: TrackingLoop = learner.loops[replica]
-    model, data = loop.tracker.model, without_outliers(learner.data.replica(replica))
-    rows = History(learner.task, learner.task.observations, data).in_states(model)
-    some = spread_out(len(rows.states), 2000, rows.states.device)
-    law = small_law(model, rows.states[some], rows.actions[some], min(most, LAW_CENTRES))
-    law = replace(law, process=model.process, sensor=model.sensor)  # The load takes up the rest.
-    horizon = min(loop.tracker.horizon, max(model.lags.dead_times) + HORIZON)
-    tracker = replace(loop.tracker, model=law, blocks=BLOCKS, horizon=horizon)
-    small = replace(loop, filter=replace(loop.filter, model=law), tracker=tracker)
-    trials = trials_for(loop, data.visited)
+    agent, task = learner.agents[replica], learner.task
+    tracker, data = agent.planner, without_outliers(learner.data.replica(replica))
+    small = on_a_chip(agent, History(task, task.observations, data).in_states(tracker.model), most)
+    trials = Trials.of(tracker, data.visited)
     cost = {
-        f"model_error_{when}": model_error(trials, driven_by(x), learner.task)
-        for when, x in (("before", loop), ("after", small))
+        f"model_error_{when}": model_error(trials, each, task)
+        for when, each in (("before", agent), ("after", small))
     }
     # Off the middle, which may be one of a switch's levels.
-    applied = torch.lerp(*tracker.bounds, 0.45)
+    applied = tracker.bounds[0].lerp(tracker.bounds[1], 0.45)
     for trade in tracker.trades:
         shares = tracker.shares(applied[None])
         applied = tracker.actions(shares - trade * cancelled(shares - tracker.idle, trade))[0]
-    controller = ModelBased([small], applied)
-    return Small(
-        controller,
-        cost,
-        data.visited.aminmax(dim=0),
-        loop.known.bounds("cpu"),
-        (data.states.mean(0)[None], applied),
-    )
+    boxes = data.visited.aminmax(dim=0), tracker.known.bounds("cpu")
+    return Small(ModelBased([small], applied), cost, *boxes, (data.states.mean(0)[None], applied))
 
 
 def _known(agent: Agent) -> Box:
     """The planner's box, for the observations. Angles have no ends."""
     box, observer = agent.planner.region()[0], agent.observer
     far = torch.full((observer.observations.size,), math.inf, dtype=torch.float64)
-    ends = [agent.filter.model.lags.seen(end) if agent.filter else end for end in box.bounds("cpu")]
+    ends = [agent.filter.model.seen(end) if agent.filter else end for end in box.bounds("cpu")]
     low, high = -far, far.clone()
     for index, dim in enumerate(observer.singles):
         if dim not in observer.observations.angles:
@@ -125,7 +130,7 @@ def _of_agent(learner: Any, replica: int, most: int) -> Small:
     agent: Agent = learner.agents[replica]
     seen = without_outliers(learner.data.replica(replica))
     data, dynamics, small = agent.observer.transitions(seen), agent.planner.mdp.dynamics, None
-    if isinstance(dynamics, Narx):
+    if isinstance(dynamics, LearnedDynamics) and dynamics.needs_filter:
         data = History(learner.task, agent.observer.space, data).in_states(dynamics)
     controller: Controller
     if not isinstance(agent.planner, TrajectoryPlanner):
@@ -134,7 +139,7 @@ def _of_agent(learner: Any, replica: int, most: int) -> Small:
         controller, cost = distil(agent, data, most)
     some, steps = spread_out(len(data.states), 2000, data.states.device), None
     if agent.filter is not None:
-        law = small_law(agent.filter.model, data.states[some], data.actions[some], LAW_CENTRES)
+        law = reduced(agent.filter.model, data.states[some], data.actions[some], LAW_CENTRES)
         imitator = Imitator(agent.planner.mdp, agent.planner.region()[0], controller)  # type: ignore[arg-type]
         small = Agent(agent.observer, imitator, KalmanFilter(law))
         controller = ModelBased([small], seen.actions[0])

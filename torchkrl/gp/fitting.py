@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torchkrl.effort import effort
 from torchkrl.gp.minimise import minimise
 from torchkrl.gp.regression import GaussianProcess, Hyperparameters, Inputs, Outputs, trend_terms
+from torchkrl.gp.sparse import SparseGP
 from torchkrl.spaces import tensor
 
 # Each tuple is for lengths, signal, trend and noise, in standardised units. Past the bounds, a
@@ -75,7 +76,17 @@ class FittedModel(ExactModel):
 
     def __call__(self, *inputs: Inputs) -> gpytorch.distributions.MultivariateNormal:
         with gpytorch.settings.fast_computations(False, False, False):
-            return super().__call__(*inputs)
+            found, gp = super().__call__(*inputs), self.gp
+        if self.training or gpytorch.settings.prior_mode.on() or not isinstance(gp, SparseGP):
+            return found
+        # The centres are no observations, so the covariance comes from that of their weights.
+        points = inputs[0].view(-1, 1) if inputs[0].ndim == 1 else inputs[0]
+        centres, size = self.train_inputs[0].expand(*points.shape[:-2], -1, -1), len(gp.inputs)
+        joint = self.forward(torch.cat([centres, points], -2))
+        prior = joint.covariance_matrix / self.variance[..., None]
+        spanned, unknown = gp.covariance_terms(prior[..., size:, :size])
+        covariance = prior[..., size:, size:] - spanned @ spanned.mT + unknown @ unknown.mT
+        return type(found)(found.mean, to_linear_operator(covariance * self.variance[..., None]))
 
 
 class Evidence(nn.Module):

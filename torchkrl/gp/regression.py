@@ -1,8 +1,10 @@
 """Exact GP predictions from a cached Cholesky factor."""
 
+import copy
 import dataclasses
 from collections.abc import Callable
 from functools import cached_property
+from typing import Self
 
 import torch
 from jaxtyping import Bool, Float
@@ -12,6 +14,8 @@ from torchkrl.records import record
 
 Inputs = Float[Tensor, "point input"]
 Outputs = Float[Tensor, "point output"]
+Weights = Float[Tensor, "point output train"]
+Normals = Float[Tensor, "draw normal"]
 
 # Queries times training points handled at once, to stay in the CPU's cache.
 CHUNK_ENTRIES = 200_000
@@ -86,10 +90,10 @@ class GaussianProcess:
     def smoothed(self, variance: Float[Tensor, "leading"]) -> "GaussianProcess":
         """A copy whose `mean` is the average over this variance of the leading inputs."""
         variance = torch.nn.functional.pad(variance, (0, len(self.input_scale) - len(variance)))
-        copy = dataclasses.replace(self)
+        other = dataclasses.replace(self)
         terms = self._kernel_terms(variance / self.input_scale.square())
-        vars(copy).update(factors=self.factors, kernel_terms=terms)
-        return copy
+        vars(other).update(factors=self.factors, kernel_terms=terms)
+        return other
 
     def covariance(self, standardised: Inputs) -> Float[Tensor, "output point train"]:
         exponent, trend = self.kernel_terms
@@ -111,6 +115,30 @@ class GaussianProcess:
         whitener = torch.linalg.solve_triangular(lower, identity, upper=False).mT.contiguous()
         return whitener, torch.cholesky_solve(self.targets.T[..., None], lower)
 
+    @cached_property
+    def weights(self) -> Float[Tensor, "*point output train"]:
+        """Of the kernels in the mean."""
+        return self.factors[1][..., 0].clone()  # A view would not export.
+
+    def varied(self, weights: Weights) -> Self:
+        """A copy whose mean has other weights for each row of a batch."""
+        other = copy.copy(self)
+        vars(other)["weights"] = weights
+        return other
+
+    @property
+    def draw_size(self) -> int:
+        return self.targets.numel()
+
+    def deviations(self, normals: Normals) -> Weights:
+        """Of the weights from their mean, in a draw from the posterior for each row of normals."""
+        lower, solve = self.kernel_factor(), torch.linalg.solve_triangular
+        precision = lower.mT @ lower / self.prior.noise[:, None, None]
+        precision.diagonal(dim1=1, dim2=2).add_(1.0)
+        white = normals.T.unflatten(0, self.targets.T.shape)
+        coefficients = solve(torch.linalg.cholesky(precision).mT, white, upper=True)
+        return solve(lower.mT, coefficients, upper=True).permute(2, 0, 1)
+
     @property
     def noise(self) -> Float[Tensor, "output"]:
         return self.prior.noise * self.target_scale.square()
@@ -126,6 +154,12 @@ class GaussianProcess:
         """The variance of one reading's error, where the targets are changes between two."""
         return (self.noise - self.process_noise) / 2
 
+    def kernel_factor(self) -> Float[Tensor, "output train train"]:
+        """The Cholesky factor of the prior covariance at the rows kept."""
+        gram = self.covariance(self.inputs)
+        gram.diagonal(dim1=1, dim2=2).add_(JITTER * self.prior.noise[:, None] + 1e-9)
+        return torch.linalg.cholesky(gram)
+
     def features(
         self, standardised: Inputs
     ) -> tuple[Float[Tensor, "output train point"], Callable[[Tensor], Tensor]]:
@@ -134,9 +168,7 @@ class GaussianProcess:
         With them any number of rows can be regressed. The function maps coefficients
         [output, train, 1] to the weights of the mean.
         """
-        gram = self.covariance(self.inputs)
-        gram.diagonal(dim1=1, dim2=2).add_(JITTER * self.prior.noise[:, None] + 1e-9)
-        lower, solve = torch.linalg.cholesky(gram), torch.linalg.solve_triangular
+        lower, solve = self.kernel_factor(), torch.linalg.solve_triangular
         features = solve(lower, self.covariance(standardised).mT, upper=False)
         return features, lambda coefficients: solve(lower.mT, coefficients, upper=True)[..., 0]
 
@@ -177,22 +209,19 @@ class GaussianProcess:
         return standardised.split(max(CHUNK_ENTRIES // len(self.inputs), 256))
 
     def mean(self, inputs: Inputs) -> Outputs:
-        means = [self.covariance(part) @ self.factors[1] for part in self._chunks(inputs)]
-        return torch.cat(means, 1)[..., 0].T * self.target_scale + self.target_mean
-
-    def mean_with(self, inputs: Inputs, weights: Tensor | None) -> Outputs:
-        """The mean with other weights, [point, output, train]."""
-        if weights is None:
-            return self.mean(inputs)
-        covariance = self.covariance((inputs - self.input_mean) / self.input_scale)
-        return (covariance.transpose(0, 1) * weights).sum(2) * self.target_scale + self.target_mean
+        if self.weights.ndim == 3:
+            covariance = self.covariance((inputs - self.input_mean) / self.input_scale)
+            means = (covariance.transpose(0, 1) * self.weights).sum(2)
+            return means * self.target_scale + self.target_mean
+        parts = [self.covariance(part) @ self.factors[1] for part in self._chunks(inputs)]
+        return torch.cat(parts, 1)[..., 0].T * self.target_scale + self.target_mean
 
     def mean_and_slopes(
-        self, inputs: Inputs, weights: Tensor | None = None
+        self, inputs: Inputs
     ) -> tuple[Outputs, Float[Tensor, "point output input"]]:
-        """`mean_with`, and its derivatives by the inputs. The trend must be linear."""
+        """The mean, and its derivatives by the inputs. The trend must be linear."""
         exponent, trend = self.kernel_terms
-        own = self.factors[1].mT if weights is None else weights.transpose(0, 1)
+        own = self.weights.transpose(0, 1) if self.weights.ndim == 3 else self.weights[:, None]
         standardised = (inputs - self.input_mean) / self.input_scale
         terms = trend_terms(standardised, 2)
         local, linear = (terms @ exponent).clamp_(min=-100.0).exp_() * own, own @ trend.mT
@@ -203,14 +232,16 @@ class GaussianProcess:
         slopes = (slopes + linear[..., 1:]).transpose(0, 1) * scale
         return mean.T * self.target_scale + self.target_mean, slopes
 
+    def _variance(self, standardised: Inputs, covariance: Tensor) -> Outputs:
+        explained = torch.bmm(covariance, self.factors[0]).square_().sum(-1).T
+        return (self.prior_variance(standardised) - explained).clamp_(min=0.0)
+
     def predict(self, inputs: Inputs) -> tuple[Outputs, Outputs]:
-        """The mean, and the variance of the function without the noise."""
-        whitener, weights = self.factors
+        """The posterior mean, and the variance of the function without the noise."""
         means, variances = [], []
         for part in self._chunks(inputs):
             covariance = self.covariance(part)
-            explained = torch.bmm(covariance, whitener).square_().sum(-1).T
-            means.append(torch.bmm(covariance, weights)[..., 0].T)
-            variances.append((self.prior_variance(part) - explained).clamp_(min=0.0))
+            means.append(torch.bmm(covariance, self.factors[1])[..., 0].T)
+            variances.append(self._variance(part, covariance))
         mean = torch.cat(means) * self.target_scale + self.target_mean
         return mean, torch.cat(variances) * self.target_scale.square()

@@ -50,7 +50,8 @@ class Learner(Component, Growing, ABC):
             samples of a simulator, and can use a log.
         reads_logs: whether it can use a log, though it otherwise learns by acting.
         keeps_limits: whether it honours `objective.limits`.
-        needs_reward: whether a log must give it one.
+        plans_ahead: whether it follows setpoints and adds `objective.cost`.
+        needs_reward: whether a log must give it one, unless it follows setpoints.
         takes_feedthrough: whether it can model inputs that act within their own row.
         most_log_rows: if set, a longer log is cut to stretches, and not thinned to single steps.
     """
@@ -61,7 +62,8 @@ class Learner(Component, Growing, ABC):
     offline: ClassVar[bool] = False
     reads_logs: ClassVar[bool] = False
     keeps_limits: ClassVar[bool] = False
-    needs_reward: ClassVar[bool] = True
+    plans_ahead: ClassVar[bool] = False
+    needs_reward = True
     takes_feedthrough: ClassVar[bool] = False
     most_log_rows: ClassVar[int | None] = None
 
@@ -74,10 +76,12 @@ class Learner(Component, Growing, ABC):
 
     def for_objective(self, objective: ObjectiveSettings) -> "Learner":
         """A copy to train, so that the caller can train this one again."""
-        if isinstance(objective, Track):
+        if isinstance(objective, Track) and not self.plans_ahead:
             raise InputError(f"{self.name} cannot follow a setpoint. Use learner=gp_mpc.")
         if objective.limits and not self.keeps_limits:
             raise InputError(f"{self.name} cannot keep objective.limits. Use learner=gp_mpc.")
+        if objective.cost and not self.plans_ahead:
+            raise InputError(f"{self.name} cannot add objective.cost. Use learner=gp_mpc.")
         return replace(self)
 
     def accepted(self, env: Environment) -> Environment:

@@ -9,11 +9,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchkrl.envs import Task, Transitions
+from torchkrl.gp.regression import Weights
 from torchkrl.learners.feedback import unexplained_part
+from torchkrl.models.kalman import Load
+from torchkrl.models.learned import LearnedDynamics
 from torchkrl.models.memory.assessment import BETTER
 from torchkrl.models.memory.free_run import Runs, step_responses
-from torchkrl.models.memory.kalman import KalmanFilter
-from torchkrl.models.memory.narx import Narx, Weights
 from torchkrl.models.memory.selection import NEGLIGIBLE, SHORT_RUN, Chosen
 from torchkrl.models.memory.series import Series
 
@@ -62,27 +63,12 @@ def unexplained(task: Task, chosen: Chosen) -> str | None:
     return None
 
 
-def _errors(runs: Runs, model: Narx, by_fold: Weights | None = None) -> Float[Tensor, "reading"]:
+def _errors(
+    runs: Runs, model: LearnedDynamics, by_fold: Weights | None = None
+) -> Float[Tensor, "reading"]:
     """The root mean square over runs with a constant load, which each run's warm-up estimates."""
-    series, lags = runs.series, model.lags
-    weights = None if by_fold is None else by_fold[runs.fold]
-    kalman, inputs = KalmanFilter(model, 0 * model.sensor), lags.effects(series.inputs)
-    size, count, first = lags.readings, lags.encoding.actions.size, runs.starts - runs.warm_up
-    states = lags.along(series)[0][first]
-    states[:, size : lags.measured] = 0
-    belief = kalman.start(states, 0 * states[:, :size], model.gp.target_scale.square())
-    predicted = []
-    for time in range(runs.warm_up + min(STEPS, runs.rows.shape[1])):
-        now, then = ((first + time + x).clamp(max=len(inputs) - 1) for x in (0, 1))
-        belief = kalman.predict(belief, inputs[now, :count], weights)
-        if time < runs.warm_up:
-            seen = torch.cat([series.readings[then], inputs[then, count:]], 1)
-            belief = kalman.correct(belief, seen)
-        else:
-            measured = slice(lags.uncertain, lags.uncertain + len(lags.disturbances))
-            belief.states[:, measured] = inputs[then, count:]
-            predicted.append(lags.wrapped(belief.states[:, :size] - series.readings[then]))
-    errors = runs.rmse(torch.stack(predicted, 1), STEPS).nan_to_num(torch.inf)
+    runs, constant = runs.shortened(STEPS), Load(0 * model.sensor)
+    errors = runs.rmse(runs.errors(model, by_fold, walks=[constant])[0]).nan_to_num(torch.inf)
     return errors.hypot(NEGLIGIBLE * runs.spread) + 1e-100
 
 
@@ -90,21 +76,23 @@ def _ratio(errors: Float[Tensor, "reading"], others: Float[Tensor, "reading"]) -
     return float((errors / others).log().mean().exp())
 
 
-def beats(new: Chosen, old: Narx, share: float = BETTER) -> bool:
+def beats(new: Chosen, old: LearnedDynamics, share: float = BETTER) -> bool:
     """On the same runs, each in a block of time that the new model's weights leave out."""
     own = _errors(new.runs, new.best.model, new.best.by_fold)
     return _ratio(own, _errors(new.runs, old)) < share
 
 
-def is_surprised(model: Narx, earlier: Series, newest: Series) -> bool:
+def is_surprised(model: LearnedDynamics, earlier: Series, newest: Series) -> bool:
     """Whether it predicts a reading far better in the earlier rows than in the newest."""
     before, now = (_errors(Runs.of(series, 1), model) for series in (earlier, newest))
     return bool((before < FAR_BETTER * now).any())
 
 
-def is_reversed(new: Narx, old: Narx, seen: Float[Tensor, "observed"]) -> bool:
+def is_reversed(
+    new: LearnedDynamics, old: LearnedDynamics, seen: Float[Tensor, "observed"]
+) -> bool:
     """Whether the two disagree on which way an action pushes the readings from there."""
-    steps = max(old.lags.dead_times) + STEPS
+    steps = max(old.dead_times) + STEPS
     own, other = (step_responses(model, seen, steps)[0] for model in (new, old))
     agreement = own * other / (other.square().mean((0, 1)) + 1e-100)
     return bool((agreement.sum((1, 2)) < 0).any())

@@ -39,7 +39,6 @@ class Excitation:
     Attributes:
         left: the steps for which each action's `level` still holds.
         rows: the last steps, from which the filter learns which way the actions push.
-        first, average: unused. Stored runs hold them.
     """
 
     home: Action
@@ -48,8 +47,6 @@ class Excitation:
     left: Float[Tensor, "action"]
     age: int = 0
     rows: Rows | None = None
-    first: Tensor | None = None
-    average: Tensor | None = None
 
     @classmethod
     def at(

@@ -21,7 +21,7 @@ from torchkrl.learners.gp_report import Report, report, summarise
 from torchkrl.learners.model_learner import ModelLearner
 from torchkrl.models.encoding import Encoding
 from torchkrl.models.gp_dynamics import GPDynamics, fit_dynamics, unless_rare
-from torchkrl.models.memory.narx import Narx
+from torchkrl.models.learned import LearnedDynamics
 from torchkrl.models.observer import Observer
 from torchkrl.models.validation import ModelErrors
 from torchkrl.objectives.learned_reward import LearnedReward, fit_reward
@@ -71,12 +71,12 @@ class GPLearner(ModelLearner):
         self.agents: list[Agent | None] = [None] * self.replicas
         self.errors: ModelErrors | None = None  # Of replica 0, once the run has finished.
 
-    def learned(self, replica: int) -> tuple[Observer, Narx] | None:
+    def learned(self, replica: int) -> tuple[Observer, LearnedDynamics] | None:
         if (agent := self.agents[replica]) is None:
             return None
         dynamics = agent.planner.mdp.dynamics
-        assert isinstance(dynamics, GPDynamics | Narx)
-        return agent.observer, dynamics if isinstance(dynamics, Narx) else Narx.of(dynamics)
+        assert isinstance(dynamics, LearnedDynamics)
+        return agent.observer, dynamics
 
     def previous(self, replica: int, observer: Observer) -> Any:
         """The replica's last planner, if its states mean the same."""
@@ -128,6 +128,10 @@ class GPLearner(ModelLearner):
             encoding, data, self.model_points, self.task.logged, previous, **options
         )
 
+    def fresh_model(self, observer: Observer, data: Transitions) -> LearnedDynamics:
+        """One with no memory, which owes nothing to an earlier fit."""
+        return self.fit_dynamics(observer, data)
+
     def fit_reward(
         self, encoding: Encoding, data: Transitions, previous: object, restart: bool
     ) -> LearnedReward:
@@ -141,7 +145,7 @@ class GPLearner(ModelLearner):
     def fit_objective(
         self,
         observer: Observer,
-        dynamics: GPDynamics | Narx,
+        dynamics: LearnedDynamics,
         data: Transitions,
         streams: Streams,
         previous: Objective | None = None,
@@ -161,19 +165,20 @@ class GPLearner(ModelLearner):
         return replace(objective, reward=self._copy_reward(observer, dynamics, box, streams))
 
     def _copy_reward(
-        self, observer: Observer, dynamics: GPDynamics | Narx, box: Space, streams: Streams
+        self, observer: Observer, dynamics: LearnedDynamics, box: Space, streams: Streams
     ) -> LearnedReward:
         """Learn a Python function all over the planning box, so that the policy can be stored."""
         rows, (space, actions) = self.model_points, dynamics.spaces()
         states = box.spread(streams.uniform("reward state", 0, rows, box.size)[0])
         chosen = actions.spread(streams.uniform("reward action", 0, rows, actions.size)[0])
         before, after = (
-            observer.observe(dynamics.lags.seen(each) if isinstance(dynamics, Narx) else each)
+            observer.observe(dynamics.seen(each))
             for each in (states, space.clamped(dynamics.move(states, chosen)))
         )
         assert self.task.reward_function is not None
-        taken = dynamics.lags.causes(chosen) if isinstance(dynamics, Narx) else chosen
-        rewards = call_reward(self.task.reward_function, before, taken, after)
+        rewards = call_reward(
+            self.task.reward_function, before, dynamics.actions_for(chosen), after
+        )
         return fit_reward(Encoding(space, actions), states, chosen, rewards, rows)
 
     def controller(self, replica: int | None = None) -> ModelBased:
@@ -189,9 +194,9 @@ class GPLearner(ModelLearner):
             return None
         (box, points), seen = agent.planner.region(), self.data.replica(replica).states
         observer, dynamics = agent.observer, agent.planner.mdp.dynamics
-        if isinstance(dynamics, Narx):
-            low, high = (dynamics.lags.seen(end).tolist() for end in box.bounds(self.device))
-            box, points = replace(observer.space, low=low, high=high), dynamics.lags.seen(points)
+        if isinstance(dynamics, LearnedDynamics) and dynamics.needs_filter:
+            low, high = (dynamics.seen(end).tolist() for end in box.bounds(self.device))
+            box, points = replace(observer.space, low=low, high=high), dynamics.seen(points)
 
         def move(observations: Tensor, actions: Tensor) -> Tensor:
             moved = dynamics.move(agent.states(observations), actions)
@@ -202,7 +207,7 @@ class GPLearner(ModelLearner):
         return chart._replace(goal=goal, most_pixels=MAP_PIXELS)
 
     def _report_alone(self, agent: Agent, held: HeldOut | None) -> Report:
-        return report(agent, self.task, self.data.replica(0), held, self.fit_dynamics)
+        return report(agent, self.task, self.data.replica(0), held, self.fresh_model)
 
     def findings(self, held_out: Callable[[], HeldOut | None]) -> dict[str, Any]:
         held = held_out()

@@ -1,51 +1,53 @@
-"""Model predictive control in GP dynamics, for more coordinates than a grid can cover."""
+"""Model predictive control in GP dynamics: of a reward, or of setpoints."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
-from jaxtyping import Float
-from torch import Tensor
-
-from torchkrl.envs import Transitions
-from torchkrl.envs.base import Flags
+from torchkrl.dynamics import Dynamics
+from torchkrl.effort import effort
+from torchkrl.envs import Environment, Log, OwnLoop, Transitions
 from torchkrl.errors import InputError, check_count, check_number
 from torchkrl.learners.base import Chart, Learner
-from torchkrl.learners.gp import GPLearner
-from torchkrl.learners.gp_tracking import GPTracking
-from torchkrl.learners.model_learner import latest_steps
+from torchkrl.learners.excitation import resting_action
+from torchkrl.learners.exploration import Exploring
+from torchkrl.learners.model_learner import ModelLearner
+from torchkrl.learners.retention import most_informative
+from torchkrl.learners.review import IDLE, TOO_LITTLE, Review
+from torchkrl.learners.tracker_update import from_log, reviewed
 from torchkrl.models.diagnosis import may_need_memory
 from torchkrl.models.encoding import Encoding
+from torchkrl.models.given import GivenDynamics
 from torchkrl.models.gp_dynamics import GPDynamics, without_jolts
+from torchkrl.models.kalman import KalmanFilter
+from torchkrl.models.learned import LearnedDynamics
 from torchkrl.models.memory.history import History
-from torchkrl.models.memory.kalman import KalmanFilter
-from torchkrl.models.memory.narx import Narx
+from torchkrl.models.memory.selection import Chosen
 from torchkrl.models.observer import Observer
+from torchkrl.models.outliers import outlier_rows
+from torchkrl.objectives.cost_term import StateCost
 from torchkrl.objectives.learned_reward import LearnedReward, fit_fine_reward
+from torchkrl.objectives.limits import Limits
 from torchkrl.objectives.settings import ObjectiveSettings, Track
 from torchkrl.objectives.termination import fit_quadric_sets
-from torchkrl.parallel import alone
 from torchkrl.planners.base import MDP
 from torchkrl.planners.trajectory.design import design, timing
-from torchkrl.planners.trajectory.planner import TrajectoryPlanner
 from torchkrl.policies.agent import Agent
+from torchkrl.policies.model_based import ModelBased
 from torchkrl.records import pack, unpack
 from torchkrl.spaces import Space
+from torchkrl.tuning.report import ControllerReport, predict_trials
 
 # It refits when the data has grown by this share, since less would change little.
 GROWTH = 0.2
-# The noise keeps one strength for this many decisions. Calm spells show the task's own states, and
-# rough ones what the actions do.
-SPELL = 10
-# Within this many standard deviations of a limit, it explores without noise.
-NEAR_LIMIT = 0.6
 # It looks for memory at this many transitions, and each time that they double.
 FIRST_SEARCH = 50
 # The timing comes from the first rows. A later trial that goes wild would shorten the horizon.
 TIMING_ROWS = 500
-# Plans kept for the figure of a trial.
-FORECASTS = 12
 # Each pixel of a map is a plan.
 MAP_PIXELS, MAP_MARGIN = 13, 0.03
+REWARD_SETTINGS = ("gamma", "reward", "repeat", "update_steps", "action_noise", "action_seconds")
+STORED = ("explorers", "plans", "notes", "forecasts", "predicted", "steps")
 
 
 def _outgrown(rows: int, before: int) -> bool:
@@ -54,7 +56,7 @@ def _outgrown(rows: int, before: int) -> bool:
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class GPMPC(GPLearner):
+class GPMPC(Exploring):
     """GP model and a trajectory planned at each step, for four to twelve coordinates."""
 
     name = "gp_mpc"
@@ -66,13 +68,13 @@ class GPMPC(GPLearner):
     reads_logs = True
     most_log_rows = 20_000
     keeps_limits = True
+    plans_ahead = True
 
     model_points: int = 300
     memory: int | str = "auto"
     horizon: int | str = "auto"
     repeat: int | str = "auto"
     update_steps: int = 25
-    action_noise: float = 0.3
     action_seconds: float | None = None
 
     def check(self) -> None:
@@ -81,90 +83,61 @@ class GPMPC(GPLearner):
             if getattr(self, key) != "auto":
                 check_count(f"learner.{key}, unless auto,", getattr(self, key), least, most)
         check_count("learner.update_steps", self.update_steps, least=2)
-        check_number("learner.action_noise", self.action_noise, "[0, 1]")
         if self.action_seconds is not None:
             check_number("learner.action_seconds", self.action_seconds, "(0, inf)")
 
     def for_objective(self, objective: ObjectiveSettings) -> Learner:
-        if not isinstance(objective, Track):
-            return super().for_objective(objective)
-        shared = {
-            key: getattr(self, key)
-            for key in GPTracking.__dataclass_fields__
-            if key in self.settings()
-        }
-        for key, value in self.settings().items():
-            if key not in shared and value != getattr(GPMPC, key):
+        copy = super().for_objective(objective)
+        copy.needs_reward = not isinstance(objective, Track)
+        for key in () if copy.needs_reward else REWARD_SETTINGS:
+            if getattr(self, key) != getattr(GPMPC, key):
                 raise InputError(
                     f"learner.{key} has no effect under objective=track. Leave it out."
                 )
-        tracking = GPTracking(**shared)
-        vars(tracking)["name"] = self.name
-        return tracking
+        return copy
+
+    def accepted(self, env: Environment) -> Environment:
+        self._on_log, self._own_loop = isinstance(env, Log), isinstance(env, OwnLoop)
+        return env
 
     def build(self) -> None:
         super().build()
-        self.explorers: list[Agent | None] = [None] * self.replicas
-        self.plans: list[Any] = [None] * self.replicas  # The explorers' states.
-        # Of replica 0: a step, its repeat, and the readings planned.
-        self.forecasts: list[Any] = []
-        self.steps = 0
+        if self.task.tracking and Encoding(self.task.observations, self.task.actions).one_hot:
+            raise InputError("objective=track needs actions with an order. Use a Box of actions.")
+        self.notes: list[list[str]] = [[] for _ in self.agents]  # On what the last update did.
+        self.predicted: ControllerReport | None = None  # Of replica 0's tracker.
+
+    def observer(self, rows: Transitions) -> Observer:
+        return (
+            Observer(self.task.observations, []) if self.task.tracking else super().observer(rows)
+        )
 
     @property
     def steps_per_update(self) -> int:
-        return max(self.update_steps, int(GROWTH * self.data.rewards.shape[1]))
+        rows = self.data.rewards.shape[1]
+        if self.task.tracking:
+            return max(effort().excitation_steps, rows)
+        return max(self.update_steps, int(GROWTH * rows))
 
-    def start_episodes(self, which: Flags) -> None:
-        self.plans = [None if new else old for new, old in zip(which, self.plans, strict=True)]
+    def own_dynamics(self, data: Transitions) -> Dynamics | None:
+        """A subclass returns its own model of these transitions, to plan in instead of the GP."""
+        return None
 
-    def act(
-        self, observations: Float[Tensor, "replica dim"], clock: int
-    ) -> Float[Tensor, "replica action"]:
-        actions, self.steps = self.random_actions(clock), self.steps + 1
-        for replica, agent in enumerate(self.explorers):
-            if agent:
-                seen = observations[replica, None]
-                actions[replica] = alone(self._explore, replica, agent, seen, clock)
-        self.applied(actions)
-        return actions
+    def _given(self, observer: Observer, data: Transitions) -> GivenDynamics | None:
+        if (own := self.own_dynamics(data)) is None:
+            return None
+        if self.task.disturbances:
+            raise InputError("own_dynamics takes no disturbances. Name them among the readings.")
+        return GivenDynamics.on(own, Encoding(observer.space, self.task.actions), data)
 
-    def _caught_up(self, replica: int, agent: Agent, seen: Tensor) -> Tensor:
-        """A new agent's memory, after the last steps of the episode if that goes on."""
-        memory = agent.initial_state(seen)
-        if agent.filter is not None and self.steps == 1:
-            for row, action in latest_steps(self.data.replica(replica), seen[0]):
-                memory = agent.applied(agent.observed(row, memory)[1], action)
-        return memory
+    def identify(self, observer: Observer, data: Transitions) -> Chosen:
+        if (given := self._given(observer, data)) is None:
+            return super().identify(observer, data)
+        (history := History(self.task, observer.space, data)).check(0)
+        return history.tested(given, search=False)
 
-    def _explore(self, replica: int, agent: Agent, seen: Tensor, clock: int) -> Tensor:
-        planner, space, streams = agent.planner, self.task.actions, self.streams[replica]
-        assert isinstance(planner, TrajectoryPlanner)
-        state = self.plans[replica]
-        action, state = agent.advance(
-            seen, self._caught_up(replica, agent, seen) if state is None else state
-        )
-        self.plans[replica], path = state, planner.plan_in(agent.plan(state)).states[0]
-        age = int(agent.plan(state)[0, 0]) - 1
-        if replica == 0 and age % (planner.repeat * (len(path) // 2)) == 0:
-            row = self.data.rewards.shape[1] + self.steps - 1
-            forecast = [row, planner.repeat, agent.readings(path)]
-            self.forecasts = [*self.forecasts[1 - FORECASTS :], forecast]
-
-        decision = clock - age % planner.repeat
-        strength = (
-            self.action_noise
-            * streams.uniform("spell", decision // planner.repeat // SPELL, 1)[0] ** 2
-        )
-        if (limits := agent.observer.limits(self.task)) is not None:
-            (low, high), spread = limits.bounds(self.device), planner.problem.spread
-            soon, near = path[: len(path) // 3, : limits.size], NEAR_LIMIT * spread[: limits.size]
-            strength = strength * ((low + near < soon) & (soon < high - near)).all()
-        if space.choices is not None:
-            swap = streams.uniform("explore", decision, 1)[0] < strength
-            return self.random_actions(decision)[replica].where(swap, action[0])
-        low, high = space.bounds(self.device)
-        noise = streams.normal("explore", decision, space.size)[0] * (high - low) / 2
-        return (action[0] + strength * noise).clamp(low, high)
+    def fresh_model(self, observer: Observer, data: Transitions) -> LearnedDynamics:
+        return self._given(observer, data) or super().fresh_model(observer, data)
 
     def fit_dynamics(
         self,
@@ -187,9 +160,13 @@ class GPMPC(GPLearner):
     def fit_terminal_sets(self, space: Space, data: Transitions) -> list[Any]:
         return fit_quadric_sets(data, space, self.discount)
 
-    def _model(self, history: History, observer: Observer, old: Any, before: int) -> Any:
+    def _model(
+        self, history: History, observer: Observer, old: Any, before: int
+    ) -> LearnedDynamics:
         """The GP of single steps, unless the readings do not hold the state."""
-        task, data, remembered = self.task, history.data, isinstance(old, Narx)
+        task, data, remembered = self.task, history.data, old and old.needs_filter
+        if given := self._given(observer, data):
+            return given
         doubled = (len(data.states) // FIRST_SEARCH).bit_length() > (
             before // FIRST_SEARCH
         ).bit_length()
@@ -206,11 +183,41 @@ class GPMPC(GPLearner):
         ):
             return plain
         model = history.identify(self.memory, self.model_points, plain).model
-        return model if model.lags.remembers else plain
+        return model if model.remembers else plain
 
     def update(self, transitions: Transitions) -> None:
         self.steps, self._rows_before = 0, self.data.rewards.shape[1]
-        super().update(transitions)
+        if self.task.tracking:
+            self._update_trackers(transitions)
+        else:
+            super().update(transitions)
+
+    def _update_trackers(self, transitions: Transitions) -> None:
+        tested = list(self.free_runs)
+        for replica, observer, data in self.remember(transitions):
+            earlier, learned = self.data.valid[replica, : self._rows_before], self.learned(replica)
+            first_new = int((~outlier_rows(self.data.replica(replica)))[: earlier.sum()].sum())
+            identify, old = partial(self.identify, observer), learned[1] if learned else None
+            review = Review(self.task, self.memory, identify, old, data, first_new)
+            if self._on_log:
+                new = from_log(review, self.horizon)
+            else:
+                new = reviewed(review, self.horizon, may_change=self._own_loop)
+            earlier &= not new.plant_changed
+            self.notes[replica] = new.notes
+            if new.chosen:
+                self.chosen[replica] = new.chosen
+            else:
+                self.free_runs[replica] = tested[replica]
+            if new.agent:
+                self.agents[replica], self.plans[replica] = new.agent, None
+            if new.agent and replica == 0:
+                self.predicted = predict_trials(
+                    new.agent, new.rows.visited, self.task.scales(self.device)
+                )
+        if self._own_loop:
+            kept = most_informative(self.task, self.data.replica(0), self.most_log_rows)
+            self.data = kept.map(lambda column: column[None])
 
     def learn(self, replica: int, observer: Observer, data: Transitions) -> None:
         before = self._rows_before
@@ -218,10 +225,10 @@ class GPMPC(GPLearner):
         history = History(self.task, observer.space, data)
         dynamics, kalman = self._model(history, observer, old and old.dynamics, before), None
         restart = _outgrown(len(data.states), before)
-        if isinstance(dynamics, Narx):
-            data, kalman = history.in_states(dynamics), KalmanFilter(dynamics, epistemic=True)
-        elif dynamics.gp.sensor_noise.any():
-            kalman = KalmanFilter(Narx.of(dynamics), epistemic=True)
+        if dynamics.needs_filter or dynamics.sensor.any():
+            kalman = KalmanFilter(dynamics, epistemic=True)
+        if dynamics.needs_filter:
+            data = history.in_states(dynamics)
         same = old and old.objective.space.names == dynamics.spaces()[0].names
         objective = self.fit_objective(
             observer,
@@ -231,20 +238,30 @@ class GPMPC(GPLearner):
             old.objective if same else None,
             restart or not same,
         )
+        if (limits := observer.limits(self.task)) is not None:
+            objective = replace(objective, limits=Limits.of(limits, limits.size, self.device))
+        if self.task.cost is not None:
+            objective = replace(objective, cost=StateCost.of(self.task.cost, dynamics, data.states))
         mdp = MDP(dynamics, objective, self.discount)
-        settings: dict[str, Any] = {"limits": observer.limits(self.task)}
         given = (x if isinstance(x, int) else None for x in (self.repeat, self.horizon))
         early = data if self.task.logged else data.map(lambda column: column[:TIMING_ROWS])
-        settings["repeat"], settings["horizon"] = timing(mdp, early, *given)
+        repeat, horizon = timing(mdp, early, *given)
         for agents, curious in ((self.agents, False), (self.explorers, True)):
             planner = replace(
-                design(mdp, data, curious=curious, **settings), seconds=self.action_seconds
+                design(mdp, data, curious=curious, repeat=repeat, horizon=horizon),
+                seconds=self.action_seconds,
             )
             agents[replica] = Agent(observer, planner, kalman)
         self.plans[replica] = None
 
+    def controller(self, replica: int | None = None) -> ModelBased:
+        controller = super().controller(replica)
+        if self.task.tracking:
+            controller.idle = resting_action(self.task, self.device)
+        return controller
+
     def chart(self, replica: int) -> Chart | None:
-        if (chart := super().chart(replica)) is None or chart.data is None:
+        if self.task.tracking or (chart := super().chart(replica)) is None or chart.data is None:
             return None
         # Its own box reaches far past the data, where a map would show guesses.
         (least, most), (low, high) = chart.space.bounds(self.device), chart.data.aminmax(dim=0)
@@ -254,35 +271,27 @@ class GPMPC(GPLearner):
             space=replace(chart.space, low=ends[0], high=ends[1]), most_pixels=MAP_PIXELS
         )
 
-    def applied(self, actions: Float[Tensor, "replica action"]) -> None:
-        for replica, (agent, plan) in enumerate(zip(self.explorers, self.plans, strict=True)):
-            if agent and plan is not None:
-                self.plans[replica] = agent.applied(plan, actions[replica, None])
-
-    def make_room(self, rows: int) -> None:
-        before = self.data.rewards.shape[1]
-        super().make_room(rows)
-        gone = before - self.data.rewards.shape[1]
-        self.forecasts = [[row - gone, *rest] for row, *rest in self.forecasts if row >= gone]
-
-    def warm_up(self) -> None:
-        super().warm_up()
-        for agent, seen in zip(self.explorers, self.data.states[:, :1], strict=True):
-            if agent:
-                agent.advance(seen, agent.initial_state(seen))
+    def _tracker_findings(self, held_out: Any) -> dict[str, Any]:
+        found = ModelLearner.findings(self, held_out)
+        for replica, (notes, agent) in enumerate(zip(self.notes, self.agents, strict=True)):
+            said = notes if notes or agent else [f"{TOO_LITTLE}, {IDLE}"]
+            found["warnings"] += [f"Replica {replica}: " * (self.replicas > 1) + x for x in said]
+        if self.predicted is None:
+            return found
+        found["warnings"] += self.predicted.warnings()
+        return found | {"predicted_control": self.predicted.summary}
 
     def findings(self, held_out: Any) -> dict[str, Any]:
+        if self.task.tracking:
+            return self._tracker_findings(held_out)
         planners: list[Any] = [agent.planner for agent in self.agents if agent]
         chosen = {key: [getattr(p.problem, key) for p in planners] for key in ("horizon", "repeat")}
         return chosen | super().findings(held_out)
 
     def get_extra_state(self) -> dict[str, Any]:
-        own = {
-            key: pack(getattr(self, key)) for key in ("explorers", "plans", "forecasts", "steps")
-        }
-        return super().get_extra_state() | own
+        return super().get_extra_state() | {key: pack(getattr(self, key)) for key in STORED}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         super().set_extra_state(state)
-        for key in ("explorers", "plans", "forecasts", "steps"):
+        for key in STORED:
             setattr(self, key, unpack(state[key]))

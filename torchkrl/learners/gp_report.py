@@ -14,10 +14,9 @@ from torchkrl.envs import Task, Transitions
 from torchkrl.envs.base import HeldOut
 from torchkrl.models.diagnosis import likely_causes
 from torchkrl.models.gp_dynamics import GPDynamics
+from torchkrl.models.learned import LearnedDynamics
 from torchkrl.models.memory.assessment import FreeRunErrors, shortcomings
 from torchkrl.models.memory.history import History
-from torchkrl.models.memory.lags import Lags
-from torchkrl.models.memory.narx import Narx
 from torchkrl.models.observer import Observer
 from torchkrl.models.outliers import outlier_rows, without_outliers
 from torchkrl.models.validation import ModelErrors, model_errors, split_blocks
@@ -41,7 +40,7 @@ class Report(NamedTuple):
     predictions: dict[str, float]
     warnings: list[str]
     free_runs: FreeRunErrors | None = None
-    lags: Lags | None = None
+    memory: dict[str, Any] | None = None
     scales: Float[Tensor, "dim"] | float = 1.0
 
 
@@ -60,12 +59,12 @@ def report(
     task: Task,
     data: Transitions,
     held: HeldOut | None,
-    fit: Callable[[Observer, Transitions], GPDynamics],
+    fit: Callable[[Observer, Transitions], LearnedDynamics],
 ) -> Report:
     """Test the model on `held` or else on blocks of `data`, and the plan in the model."""
     observer, planner, said = agent.observer, agent.planner, dropped_rows(data)
     mdp, dynamics, errors, free_runs = planner.mdp, planner.mdp.dynamics, None, None
-    assert isinstance(dynamics, GPDynamics | Narx)
+    assert isinstance(dynamics, LearnedDynamics)
 
     def as_states(part: Transitions) -> Transitions:
         return observer.transitions(without_outliers(part))
@@ -74,9 +73,9 @@ def report(
     scales = observer.space.scales(task.degrees, data.states.device)
     held = held and HeldOut(as_states(held.test), held.rest and as_states(held.rest))
     apart = held.test if task.logged and held and held.rest is None else None
-    if isinstance(dynamics, Narx):
-        model, history = dynamics, History(task, observer.space, data)
-        data = history.in_states(model)
+    if dynamics.needs_filter:
+        history = History(task, observer.space, data)
+        data = history.in_states(dynamics)
     else:
         if held := held or split_blocks(data):
             test, rest = held
@@ -84,13 +83,13 @@ def report(
             errors = model_errors(fit(observer, rest) if rest else dynamics, test)
             # A long log is thinned to single steps, which show no pattern in time.
             record = max(data, test, key=lambda part: int(part.continues.sum()))
-        said += likely_causes(dynamics, record, agent.filter is not None, task.degrees)
+        if isinstance(dynamics, GPDynamics):
+            said += likely_causes(dynamics, record, agent.filter is not None, task.degrees)
         said += _inaccuracies(errors, observer.space.names, scales) if errors else []
-        model = Narx.of(dynamics)
         history = History(replace(task, disturbances=0), observer.space, record)
     if history.can_test():
-        free_runs = history.errors(history.tested(model, search=task.logged), apart)
-        said += shortcomings(free_runs, model.lags.remembers, simulates=False)
+        free_runs = history.errors(history.tested(dynamics, search=task.logged), apart)
+        said += shortcomings(free_runs, dynamics.remembers, simulates=False)
 
     path = prospects.imagine(planner, data.states, effort().imagined_steps)
     predictions = prospects.predictions(planner, path, data.states) if task.logged else {}
@@ -103,8 +102,8 @@ def report(
         path = prospects.imagine(planner, data.states, prospects.LONGER * effort().imagined_steps)
     plan = prospects.off_goal(mdp, path, data, task.degrees) + planner.warnings()
     said += prospects.unreachable(mdp, data, task.degrees) or plan
-    names, rows = observer.space.names, len(dynamics.gp.inputs)
-    return Report(names, rows, errors, predictions, said, free_runs, model.lags, scales)
+    names, rows = observer.space.names, dynamics.centres
+    return Report(names, rows, errors, predictions, said, free_runs, dynamics.memory(), scales)
 
 
 def summarise(by_replica: dict[int, Report], replicas: int) -> dict[str, Any]:
@@ -118,8 +117,8 @@ def summarise(by_replica: dict[int, Report], replicas: int) -> dict[str, Any]:
         for replica, r in by_replica.items()
         for warning in r.warnings
     ]
-    if reports and reports[0].lags:
-        found["memory"] = reports[0].lags.described()
+    if reports and reports[0].memory:
+        found["memory"] = reports[0].memory
     found |= reports[0].free_runs.summary() if reports and reports[0].free_runs else {}
     if not each:
         return found

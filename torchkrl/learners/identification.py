@@ -2,7 +2,6 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,17 +10,10 @@ from jaxtyping import Int
 from torch import Tensor
 
 from torchkrl.envs import Environment, Log, Transitions
-from torchkrl.envs.base import HeldOut
 from torchkrl.errors import InputError
-from torchkrl.learners.gp_report import Report, dropped_rows, summarise
 from torchkrl.learners.model_learner import ModelLearner
-from torchkrl.models.gp_dynamics import fit_dynamics
-from torchkrl.models.memory.assessment import FreeRunErrors, shortcomings
-from torchkrl.models.memory.history import History
-from torchkrl.models.memory.narx import Narx
-from torchkrl.models.memory.selection import Chosen
+from torchkrl.models.learned import LearnedDynamics
 from torchkrl.models.observer import Observer
-from torchkrl.models.outliers import without_outliers
 from torchkrl.policies import Controller
 from torchkrl.records import pack, unpack
 
@@ -50,31 +42,17 @@ class Identification(ModelLearner):
     def build(self) -> None:
         super().build()
         self.models: list[Any] = [None] * self.replicas  # Each an observer and its dynamics.
-        self._chosen: dict[int, Chosen] = {}  # What tests a model, until the run reports on it.
 
     @property
     def steps_per_update(self) -> int:
         return sys.maxsize
 
-    def identify(self, observer: Observer, data: Transitions) -> Chosen:
-        history, plain = History(self.task, observer.space, data), None
-        history.check(self.memory)
-        # With several readings, a model that is refitted on runs can afford few centres.
-        if history.none.readings > 2 and not (self.task.disturbances or self.task.feedthrough):
-            rows = data.rows(
-                torch.arange(len(data.states), device=self.device) < self.most_transitions
-            )
-            plain = fit_dynamics(history.none.encoding, rows, self.model_points, True)
-        return history.identify(self.memory, self.model_points, plain)
-
-    def adopt(self, replica: int, observer: Observer, chosen: Chosen) -> None:
-        self._chosen[replica], self.models[replica] = chosen, [observer, chosen.model]
-
     def update(self, transitions: Transitions) -> None:
         for replica, observer, data in self.remember(transitions):
-            self.adopt(replica, observer, self.identify(observer, data))
+            self.chosen[replica] = self.identify(observer, data)
+            self.models[replica] = [observer, self.chosen[replica].model]
 
-    def learned(self, replica: int) -> tuple[Observer, Narx] | None:
+    def learned(self, replica: int) -> tuple[Observer, LearnedDynamics] | None:
         return self.models[replica] and tuple(self.models[replica])
 
     def controller(self, replica: int | None = None) -> Controller:
@@ -84,27 +62,8 @@ class Identification(ModelLearner):
         )
 
     def feature_counts(self) -> Int[Tensor, "replica"]:
-        counts = [len(each[1].gp.inputs) if each else 0 for each in self.models]
+        counts = [each[1].centres if each else 0 for each in self.models]
         return torch.tensor(counts, device=self.device)
-
-    def free_run_errors(self, replica: int, held: HeldOut | None) -> FreeRunErrors:
-        (observer, model), rows = self.models[replica], self.data.replica(replica)
-        history = History(self.task, observer.space, observer.transitions(without_outliers(rows)))
-        chosen = self._chosen.pop(replica, None) or history.tested(model, search=True)
-        apart = held and held.rest is None and observer.transitions(without_outliers(held.test))
-        return history.errors(chosen, apart or None)
-
-    def report(self, replica: int, held: HeldOut | None) -> Report:
-        model, rows = self.models[replica][1], self.data.replica(replica)
-        errors = self.free_runs[replica] = self.free_run_errors(replica, held)
-        said = dropped_rows(rows) + shortcomings(errors, self.memory != 0, self.offline)
-        return Report(errors.names, len(model.gp.inputs), None, {}, said, errors, model.lags)
-
-    def findings(self, held_out: Callable[[], HeldOut | None]) -> dict[str, Any]:
-        held, trained = held_out(), [i for i, each in enumerate(self.models) if each]
-        return summarise(
-            {replica: self.report(replica, held) for replica in trained}, self.replicas
-        )
 
     def get_extra_state(self) -> dict[str, Any]:
         return super().get_extra_state() | {"models": pack(self.models)}

@@ -2,7 +2,7 @@
 
 import importlib
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,15 @@ from torch import Tensor
 
 from torchkrl.effort import effort
 from torchkrl.envs import Transitions
+from torchkrl.envs.base import HeldOut
 from torchkrl.errors import InputError, check_count
 from torchkrl.learners.base import Learner
-from torchkrl.models.memory.assessment import FreeRunErrors
-from torchkrl.models.memory.narx import Narx
+from torchkrl.learners.gp_report import Report, dropped_rows, summarise
+from torchkrl.models.gp_dynamics import fit_dynamics
+from torchkrl.models.learned import LearnedDynamics
+from torchkrl.models.memory.assessment import FreeRunErrors, shortcomings
+from torchkrl.models.memory.history import History
+from torchkrl.models.memory.selection import Chosen
 from torchkrl.models.model import Model
 from torchkrl.models.observer import Observer
 from torchkrl.models.outliers import without_outliers
@@ -61,6 +66,7 @@ class ModelLearner(Learner):
             )
         self.data = Transitions.empty(self.replicas, seen.size, actions.size, self.device)
         self.free_runs: list[FreeRunErrors | None] = [None] * self.replicas
+        self.chosen: dict[int, Chosen] = {}  # What tests a model, until the run reports on it.
 
     def warm_up(self) -> None:
         importlib.import_module("torchkrl.gp.fitting")
@@ -84,16 +90,45 @@ class ModelLearner(Learner):
             observer = self.observer(rows)
             yield replica, observer, observer.transitions(rows)
 
+    def identify(self, observer: Observer, data: Transitions) -> Chosen:
+        """The model with memory that simulates these transitions best."""
+        history, plain = History(self.task, observer.space, data), None
+        history.check(self.memory)
+        # With several readings, a model that is refitted on runs can afford few centres.
+        if history.none.readings > 2 and not (self.task.disturbances or self.task.feedthrough):
+            rows = data.map(lambda column: column[: int(self.most_transitions)])
+            plain = fit_dynamics(history.none.encoding, rows, self.model_points, True)
+        return history.identify(self.memory, self.model_points, plain)
+
+    def free_run_report(self, replica: int, held: HeldOut | None) -> Report:
+        """Of a model that `identify` gave. One that has its figures keeps them."""
+        learned, rows = self.learned(replica), self.data.replica(replica)
+        assert learned is not None
+        (observer, model), errors = learned, self.free_runs[replica]
+        if errors is None:
+            history = History(
+                self.task, observer.space, observer.transitions(without_outliers(rows))
+            )
+            chosen = self.chosen.pop(replica, None) or history.tested(model, search=True)
+            apart = held and held.rest is None and observer.transitions(without_outliers(held.test))
+            errors = self.free_runs[replica] = history.errors(chosen, apart or None)
+        said = dropped_rows(rows) + shortcomings(errors, self.memory != 0, self.offline)
+        return Report(errors.names, model.centres, None, {}, said, errors, model.memory())
+
     @abstractmethod
-    def learned(self, replica: int) -> tuple[Observer, Narx] | None:
+    def learned(self, replica: int) -> tuple[Observer, LearnedDynamics] | None:
         """The replica's dynamics, once it has any."""
 
     def model(self, replica: int) -> Model | None:
         if (learned := self.learned(replica)) is None:
             return None
         seen, errors = without_outliers(self.data.replica(replica)).visited, self.free_runs[replica]
-        direct = [learned[1].lags.input_names.index(name) for name in self.task.feedthrough]
+        direct = [learned[1].input_names.index(name) for name in self.task.feedthrough]
         return Model(*learned, seen, 1.0 if errors is None else errors.widening, direct)
+
+    def findings(self, held_out: Callable[[], HeldOut | None]) -> dict[str, Any]:
+        held, trained = held_out(), filter(self.learned, range(self.replicas))
+        return summarise({i: self.free_run_report(i, held) for i in trained}, self.replicas)
 
     def warnings(self, findings: dict[str, Any]) -> list[str]:
         return findings.get("warnings", [])

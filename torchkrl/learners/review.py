@@ -8,8 +8,8 @@ import torchkrl.learners.evidence as evidence
 from torchkrl.envs import Task, Transitions
 from torchkrl.learners.feedback import feedback_only
 from torchkrl.learners.retention import informative, without_excess_rest
+from torchkrl.models.learned import LearnedDynamics
 from torchkrl.models.memory.history import History
-from torchkrl.models.memory.narx import Narx
 from torchkrl.models.memory.selection import Chosen
 
 TOO_LITTLE = "There is too little data for a model"
@@ -37,7 +37,7 @@ class Review:
     task: Task
     memory: int | str
     identify: Callable[[Transitions], Chosen]
-    old: Narx | None
+    old: LearnedDynamics | None
     data: Transitions
     first_new: int
 
@@ -79,7 +79,7 @@ class Review:
         chosen = self.identify(history.data)
         return evidence.unexplained(self.task, chosen) or chosen
 
-    def _of_changed_plant(self, rivals: list[Narx]) -> Chosen | None:
+    def _of_changed_plant(self, rivals: list[LearnedDynamics]) -> Chosen | None:
         """A model of the newest rows alone, if it is far better there than each of the `rivals`."""
         if not (self.first_new and informative(self.task, self.data)[self.first_new :].any()):
             return None

@@ -33,8 +33,8 @@ class SafetyFilter:
     def __init__(self, task: Task, rows: Rows) -> None:
         assert task.limits is not None
         space, self.actions = task.observations, task.actions
-        self.encoding, self.ends = Encoding(space, self.actions), self.actions.bounds(rows.device)
-        self.span = (self.ends[1] - self.ends[0]).clamp(min=1e-100)
+        self.encoding, self.bounds = Encoding(space, self.actions), self.actions.bounds(rows.device)
+        self.span = (self.bounds[1] - self.bounds[0]).clamp(min=1e-100)
         seen, taken, age = rows.split([space.size, self.actions.size, 1], 1)
         limits = torch.stack(task.limits.bounds(rows.device))
         limited = limits.isfinite().any(0)
@@ -61,7 +61,7 @@ class SafetyFilter:
         """Among the actions whose forecasts pass the limits least."""
         if self.actions.choices is None:
             slope = self._excess(wanted[None])[0] / self.scale @ self.gains
-            corner = self.ends[0].where(slope > 0, self.ends[1].where(slope < 0, wanted))
+            corner = self.bounds[0].where(slope > 0, self.bounds[1].where(slope < 0, wanted))
             way = torch.linspace(0, 1, OPTIONS, dtype=wanted.dtype, device=wanted.device)
             options = wanted + way[:, None] * (corner - wanted)
         else:

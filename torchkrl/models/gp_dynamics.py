@@ -1,8 +1,9 @@
 """Dynamics learned as one GP for each coordinate's change."""
 
 from dataclasses import replace
+from functools import cached_property
 
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from torchkrl.dynamics import Controls, Dynamics, Prediction, States
@@ -10,6 +11,9 @@ from torchkrl.envs import Transitions
 from torchkrl.gp.regression import GaussianProcess, solve_each
 from torchkrl.gp.training import fit_gp
 from torchkrl.models.encoding import Encoding
+from torchkrl.models.gp_law import GPLaw
+from torchkrl.models.learned import Changes
+from torchkrl.models.memory.lags import Lags
 from torchkrl.records import record
 from torchkrl.spaces import Actions, Space, varying, wrap_axes
 
@@ -21,22 +25,37 @@ SMOOTH_LENGTH, SMOOTH_NOISE, TRIMMINGS = 2.5, 0.01, 3
 
 
 @record("gp_dynamics")
-class GPDynamics(Dynamics):
-    """s' = s + f(encoding(s, a)) + noise, where f has the posterior `gp`."""
+class GPDynamics(GPLaw):
+    """s' = s + f(encoding(s, a)) + noise, where f is an exact GP of single steps."""
 
     encoding: Encoding
     gp: GaussianProcess
 
+    @cached_property
+    def lags(self) -> Lags:  # type: ignore[override]
+        return Lags.none(self.encoding)
+
+    @cached_property
+    def process(self) -> Float[Tensor, "reading"]:  # type: ignore[override]
+        return self.gp.process_noise
+
+    @cached_property
+    def sensor(self) -> Float[Tensor, "reading"]:  # type: ignore[override]
+        return self.gp.sensor_noise
+
     def spaces(self) -> tuple[Space, Actions]:
         return self.encoding.space, self.encoding.actions
 
+    def change(self, states: States, actions: Controls) -> Changes:
+        return self.gp.mean(self.encoding(states, actions))
+
     def move(self, states: States, actions: Controls) -> States:
-        change = self.gp.mean(self.encoding(states, actions))
-        return wrap_axes(states + change, self.encoding.space.angles)
+        """Past the bounds too, where an objective may find that the episode has ended."""
+        return wrap_axes(states + self.change(states, actions), self.encoding.space.angles)
 
     def predict(self, states: States, actions: Controls, epistemic: bool = True) -> Prediction:
         if not epistemic:
-            certain = super().predict(states, actions)
+            certain = Dynamics.predict(self, states, actions)
             return certain._replace(variance=certain.variance + self.gp.process_noise)
         change, variance = self.gp.predict(self.encoding(states, actions))
         share = (variance / (self.gp.target_scale.square() + 1e-30)).mean(1)

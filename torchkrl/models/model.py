@@ -15,8 +15,10 @@ from torch import Tensor
 from torchkrl.dynamics import Controls, States
 from torchkrl.errors import InputError, check_count, check_number
 from torchkrl.labels import as_numbers
+from torchkrl.models.gp_law import GPLaw
+from torchkrl.models.kalman import KalmanFilter
+from torchkrl.models.learned import LearnedDynamics
 from torchkrl.models.memory.free_run import run_freely, warmed_up
-from torchkrl.models.memory.narx import Narx
 from torchkrl.models.memory.series import Series
 from torchkrl.models.observer import Observer
 
@@ -43,7 +45,7 @@ class Model:
     """
 
     observer: Observer
-    dynamics: Narx
+    dynamics: LearnedDynamics
     seen: Float[Tensor, "row observed"]
     widening: Float[Tensor, "reading"] | float = 1.0
     feedthrough: Sequence[int] = ()
@@ -153,10 +155,8 @@ class Model:
         if known < inputs.shape[1]:
             inputs = model.lags.effects(inputs)
             start = self._at_rest(states[:, 0], inputs[:, 0])[0]
-            belief = warmed_up(model, start, states, inputs[:, :known])
-            mean, variance = run_freely(
-                model, belief, inputs[:, known - 1 : -1], None, bool(interval)
-            )
+            belief = warmed_up(kalman := KalmanFilter(model), start, states, inputs[:, :known])
+            mean, variance = run_freely(kalman, belief, inputs[:, known - 1 : -1], bool(interval))
             half = (
                 NormalDist().inv_cdf(0.5 + (interval or 0) / 2)
                 * (self.widening * variance + model.sensor).sqrt()
@@ -172,7 +172,7 @@ class Model:
         half[..., self.observer.space.size - len(self.observer.pairs) :].clamp_(max=np.pi)
         shares = np.linspace(-1, 1, 33 if self.observer.pairs else 2)
         along = torch.stack(
-            [self._observed((mean + share * half).clamp(*self.dynamics.ends)) for share in shares]
+            [self._observed((mean + share * half).clamp(*self.dynamics.bounds)) for share in shares]
         )
         return along.amin(0), along.amax(0)
 
@@ -197,7 +197,9 @@ class Model:
         lags, size, mean = self.dynamics.lags, len(self._readings), self.seen.mean(0)
         typical = self.dynamics.typical_actions[None]
         typical = (
-            lags.encoding.nearest_action(typical) if lags.encoding.one_hot else lags.causes(typical)
+            lags.encoding.nearest_action(typical)
+            if lags.encoding.one_hot
+            else lags.actions_for(typical)
         )
         defaults = [
             part.tolist() for part in (mean[:size] * self._reading_scales, typical, mean[size:])
@@ -221,7 +223,7 @@ class Model:
         lags, (state, taken) = self.dynamics.lags, self._point(readings, action, disturbances)
         moves = self.dynamics.linearise(state, taken)[0].cpu().numpy()
         if lags.curve is not None:
-            moves[:, len(moves) :] *= lags.curve.slopes(lags.causes(taken)).cpu().numpy()
+            moves[:, len(moves) :] *= lags.curve.slopes(lags.actions_for(taken)).cpu().numpy()
         units = np.ones(moves.shape[1])  # Of the readings and their past changes.
         units[: lags.measured] = self._state_scales.tolist() * (1 + lags.order)
         moves = units[: len(moves), None] * moves / units
@@ -273,7 +275,7 @@ class Model:
 
         def move(rng: np.random.Generator, state: States, action: np.ndarray) -> Any:
             taken = lags.effects(state.new_tensor(action[None]))
-            change = model.gp.mean(lags.regressors(state, taken)) + drawn(rng, model.process)
+            change = model.change(state, taken) + drawn(rng, model.process)
             return read(rng, model.after(state, taken, change))
 
         actions = lags.encoding.actions
@@ -294,6 +296,8 @@ class Model:
         """An `ExactGP` from `inputs` to the change of `states`, with a batch entry for each."""
         from torchkrl.gp.fitting import FittedModel
 
+        if not isinstance(self.dynamics, GPLaw):
+            raise InputError("This run's model is your own Dynamics, which is no GP.")
         gp, scales = self.dynamics.gp, self._state_scales
         return FittedModel(
             replace(gp, target_mean=gp.target_mean * scales, target_scale=gp.target_scale * scales)

@@ -9,7 +9,7 @@ from torchkrl.envs import Transitions
 from torchkrl.envs.base import HeldOut
 from torchkrl.gp.crossvalidation import Z_95
 from torchkrl.gp.subsets import spread_out
-from torchkrl.models.gp_dynamics import GPDynamics
+from torchkrl.models.learned import LearnedDynamics
 from torchkrl.records import record
 from torchkrl.spaces import wrap_axes
 
@@ -40,9 +40,9 @@ def split_blocks(data: Transitions) -> HeldOut | None:
     return HeldOut(data.rows(held), data.rows(~held)) if held.any() else None
 
 
-def model_errors(dynamics: GPDynamics, test: Transitions) -> ModelErrors:
+def model_errors(dynamics: LearnedDynamics, test: Transitions) -> ModelErrors:
     """On transitions between states. Further steps take the model's own mean."""
-    space, gp, total = dynamics.encoding.space, dynamics.gp, len(test.states)
+    space, total = dynamics.encoding.space, len(test.states)
     firsts = spread_out(total, MOST_ROWS, test.states.device)
     rows = (firsts + torch.arange(LONGEST_HORIZON, device=firsts.device)[:, None]) % total
     unbroken = torch.cat([test.valid[rows[:1]], test.continues[rows[:-1]]]).cumprod(0).bool()
@@ -59,5 +59,5 @@ def model_errors(dynamics: GPDynamics, test: Transitions) -> ModelErrors:
         (part.where(counted, 0).square().sum(1) / counted.sum(1)).sqrt()
         for part in (errors, unchanged)
     )
-    variance = dynamics.predict(starts, path.actions[0]).variance + gp.noise - gp.process_noise
+    variance = dynamics.predict(starts, path.actions[0]).variance + 2 * dynamics.sensor
     return ModelErrors(rmse, baseline, errors[0], variance.sqrt())

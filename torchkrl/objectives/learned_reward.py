@@ -10,6 +10,7 @@ from torch import Tensor
 from torchkrl.dynamics import Controls, Numbers, States
 from torchkrl.envs import Transitions
 from torchkrl.gp.crossvalidation import left_out
+from torchkrl.gp.expansion import Expansion
 from torchkrl.gp.regression import GaussianProcess
 from torchkrl.gp.subsets import spread_out
 from torchkrl.gp.training import fit_gp
@@ -51,6 +52,13 @@ class LearnedReward:
     def __call__(self, states: States, actions: Controls) -> Numbers:
         mean = self.smoothed.mean(self.encoding(states, actions))[:, 0]
         return mean.clamp(max=self.high, min=self.low)
+
+    def deviation(self, states: States, actions: Controls) -> Numbers:
+        """The posterior's standard deviation."""
+        return self.gp.predict(self.encoding(states, actions))[1][:, 0].sqrt()
+
+    def expansion(self) -> Expansion:
+        return Expansion.of_mean(self.gp)
 
     def is_flat(self, states: States, actions: Controls) -> bool:
         """Whether, over these rows, the state matters far less than the action or not at all."""

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from torchkrl.dynamics import Controls, Numbers, Prediction, States
 from torchkrl.envs.rewards import StateReward
+from torchkrl.objectives.cost_term import StateCost
 from torchkrl.objectives.learned_reward import LearnedReward
+from torchkrl.objectives.limits import Limits
 from torchkrl.objectives.termination import HalfSpaces, QuadricSet, TerminalVote
 from torchkrl.records import record
 from torchkrl.spaces import Space
@@ -43,13 +45,16 @@ class Outcome(NamedTuple):
 class Objective:
     """A reward and the sets in which an episode terminates. Elsewhere `space` bounds the state.
 
-    `smoothing` is a variance of the state over which both are averaged.
+    `smoothing` is a variance of the state over which both are averaged. The `limits` and a user's
+    own `cost` are for the predictive planners.
     """
 
     space: Space
     reward: StateReward | LearnedReward
     terminal_sets: Sequence[HalfSpaces | QuadricSet | TerminalVote] = ()
     smoothing: Float[Tensor, "dim"] | float = 0.0
+    limits: Limits | None = None
+    cost: StateCost | None = None
 
     def __call__(self, states: States, actions: Controls, after: Prediction) -> Outcome:
         nothing, variance = torch.zeros_like(after.epistemic), after.variance + self.smoothing
@@ -58,9 +63,12 @@ class Objective:
             outcome = outcome.terminating(*terminal_set(after.mean, variance))
         mean = after.mean.clamp(*self.space.bounds(states.device))
         if isinstance(self.reward, StateReward):
-            return outcome._replace(mean=mean, reward=self.reward.expected(mean, variance))
-        paid = mean if self.reward.on_arrival else states
-        return outcome._replace(mean=mean, reward=self.reward(paid, actions))
+            reward = self.reward.expected(mean, variance)
+        else:
+            reward = self.reward(mean if self.reward.on_arrival else states, actions)
+        if self.cost is not None:
+            reward = reward - self.cost(states, actions)
+        return outcome._replace(mean=mean, reward=reward)
 
     def smoothed(self, variance: Float[Tensor, "dim"]) -> "Objective":
         reward = self.reward

@@ -12,6 +12,7 @@ from torchkrl.envs.base import Tracking
 from torchkrl.envs.log.layout import listed
 from torchkrl.errors import InputError, check_choice, check_count, check_number
 from torchkrl.labels import in_order, labels_of
+from torchkrl.objectives.cost_term import CostTerm
 
 logger = logging.getLogger(__name__)
 
@@ -62,14 +63,18 @@ class ObjectiveSettings(Component):
         limits: [low, high] for readings by name or index, with None for an open side.
         bridge_steps: for how long `Policy.step` lets the model stand in for a lost reading.
         safe_action: what it does after that. By default the last action holds.
+        cost: a `CostTerm` that `gp_mpc` adds to each step of its plans.
     """
 
     limits: Any = None
     bridge_steps: int = 3
     safe_action: Any = None
+    cost: CostTerm | None = None
 
     def __post_init__(self) -> None:
         check_count("objective.bridge_steps", self.bridge_steps, least=0)
+        if not isinstance(self.cost, CostTerm | None):
+            raise InputError("objective.cost must be a CostTerm, which is given from Python.")
         if not isinstance(self.limits, Mapping | None):
             raise InputError("objective.limits must be a dict, such as '{speed:[-2,null]}'.")
 
@@ -109,7 +114,8 @@ class ObjectiveSettings(Component):
                 raise InputError(f"objective.safe_action must be one of {actions.choices}.")
         low, high = (_in_radians(task, ends, range(seen.size)) for ends in (low, high))
         limits = replace(seen, low=low, high=high) if self.limits else None
-        return replace(task, limits=limits, bridge_steps=self.bridge_steps, safe_action=safe)
+        task = replace(task, limits=limits, cost=self.cost)
+        return replace(task, bridge_steps=self.bridge_steps, safe_action=safe)
 
 
 @dataclass(eq=False, kw_only=True)

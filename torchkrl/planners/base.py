@@ -9,6 +9,8 @@ from torch import Tensor
 
 from torchkrl.dynamics import Controls, Dynamics, Numbers, States, Trajectory, rollout
 from torchkrl.errors import InputError
+from torchkrl.models.kalman import Filtered
+from torchkrl.models.learned import LearnedDynamics
 from torchkrl.objectives.objective import Objective, Outcome
 from torchkrl.records import record
 from torchkrl.spaces import Space
@@ -71,7 +73,10 @@ class MDP:
 
 
 class Planner(ABC):
-    """A way to choose actions in `mdp`. Its state is what it keeps from one step to the next."""
+    """A way to choose actions in `mdp`. Its state is what it keeps from one step to the next.
+
+    `act` is in the model's own terms. An `Agent` calls the methods after it, in the plant's.
+    """
 
     mdp: MDP
 
@@ -85,6 +90,30 @@ class Planner(ABC):
 
     @abstractmethod
     def act(self, states: States, state: PlannerState) -> tuple[Controls, PlannerState]: ...
+
+    def decide(self, filtered: Filtered, state: PlannerState) -> tuple[Controls, PlannerState]:
+        """The plant's actions, from all that a filter has found."""
+        effects, state = self.act(filtered.states, state)
+        model = self.mdp.dynamics
+        return model.actions_for(effects) if isinstance(model, LearnedDynamics) else effects, state
+
+    def take_over(
+        self, states: States, effects: Controls, state: PlannerState
+    ) -> tuple[Controls, PlannerState]:
+        """When a filter starts at rest: the effects to take as in force, and the state."""
+        return effects, state
+
+    def applied(self, state: PlannerState, actions: Controls) -> PlannerState:
+        """The state, had these been the plant's last actions."""
+        return state
+
+    def aimed(self, state: PlannerState, setpoints: Tensor) -> PlannerState:
+        """The state with new setpoints, for a planner that follows any."""
+        return state
+
+    def is_unreachable(self, state: PlannerState) -> Bool[Tensor, "point"]:
+        """Where the last action was for a setpoint that is out of reach."""
+        return state.new_zeros(len(state), dtype=torch.bool)
 
     @abstractmethod
     def value(self, states: States) -> Numbers:

@@ -12,9 +12,9 @@ from torchkrl.models.memory.assessment import FreeRunErrors
 from torchkrl.models.memory.free_run import STEP_SHARE, step_responses
 from torchkrl.models.model import Model
 from torchkrl.models.validation import ModelErrors
-from torchkrl.planners.tracking.report import CONTROLLERS, ControllerReport
 from torchkrl.plots.canvas import array, panels
 from torchkrl.spaces import Space
+from torchkrl.tuning.report import CONTROLLERS, ControllerReport
 
 
 def _free_run(axes: Any, errors: FreeRunErrors, dim: int) -> None:
@@ -82,7 +82,7 @@ def model_report(model: Model, runs: FreeRunErrors | None, steps: ModelErrors | 
     widths = [1.6, 1] * bool(runs) + [1, 1] * bool(steps)
     figure, axes = panels(len(widths), len(model.states), width_ratios=widths)
     figure.set_figwidth(0.8 + 4.6 * sum(widths))
-    scales = model.dynamics.lags.encoding.space.scales(model.degrees, model.seen.device)
+    scales = model.dynamics.encoding.space.scales(model.degrees, model.seen.device)
     if steps:
         steps = replace(steps, rmse=steps.rmse * scales, baseline=steps.baseline * scales)
     if runs:
@@ -92,7 +92,7 @@ def model_report(model: Model, runs: FreeRunErrors | None, steps: ModelErrors | 
         row = axes[dim * len(widths) : (dim + 1) * len(widths)]
         if runs:
             _free_run(row[0], runs, dim)
-            _responses(row[1], responses[..., dim], model.dynamics.lags.input_names)
+            _responses(row[1], responses[..., dim], model.dynamics.input_names)
         if steps:
             _one_step(row[-2], row[-1], steps, dim)
             row[-2].set_title(name)
@@ -100,7 +100,7 @@ def model_report(model: Model, runs: FreeRunErrors | None, steps: ModelErrors | 
 
 
 def controller_report(report: ControllerReport, readings: Space, actions: Space) -> Figure:
-    """A column for each output's step. The bands span the models that the data would allow."""
+    """A column for each output's step. The bands span draws from the model's posterior."""
     columns = len(report.outputs)
     figure, axes = panels(columns, 2, sharex=True)
     figure.set_figwidth(0.8 + 6.5 * columns)

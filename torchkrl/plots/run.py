@@ -9,7 +9,6 @@ from matplotlib.figure import Figure
 from torchkrl.envs import ParkOnHill
 from torchkrl.learners import GPMPC, Identification
 from torchkrl.learners.gp import GPLearner
-from torchkrl.learners.gp_tracking import GPTracking
 from torchkrl.learners.model_learner import ModelLearner
 from torchkrl.planners.value.planner import ValuePlanner
 from torchkrl.plots import gp
@@ -28,13 +27,13 @@ def figures(run: Run) -> Iterator[tuple[str, Figure]]:
         errors = learner.free_runs[0], getattr(learner, "errors", None)
         if any(errors):
             yield "model_report", model_report(run.model(0), *errors)
-    if isinstance(learner, GPTracking) and learner.predicted:
+    if isinstance(learner, GPMPC) and learner.predicted:
         task = learner.task
         yield (
             "controller_report",
             controller_report(learner.predicted, task.observations, task.actions),
         )
-    if run.metrics.reports and not isinstance(learner, Identification):
+    if run.metrics.reports and not (isinstance(learner, Identification) or learner.task.tracking):
         if measure := best_measure(run):
             yield "learning_curve", curve(run, measure)
         yield "features", curve(run, "features")

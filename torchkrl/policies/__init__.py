@@ -2,6 +2,7 @@
 
 from torchkrl.policies.controller import Controller
 from torchkrl.policies.lookahead import Lookahead
-from torchkrl.policies.policy import Policy, PolicyStatus
+from torchkrl.policies.policy import Policy
+from torchkrl.policies.status import PolicyStatus
 
 __all__ = ["Controller", "Lookahead", "Policy", "PolicyStatus"]

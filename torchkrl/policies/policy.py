@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from enum import IntEnum
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,27 +11,19 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from torchkrl.components import is_built_in
 from torchkrl.envs import Task
 from torchkrl.errors import InputError
 from torchkrl.labels import as_numbers
 from torchkrl.parallel import one_thread
+from torchkrl.policies.compiled import CompiledTracker, is_compilable
 from torchkrl.policies.controller import Controller
-from torchkrl.spaces import wrap_axes
+from torchkrl.policies.guard import GuardedController
+from torchkrl.policies.model_based import ModelBased
+from torchkrl.policies.status import PolicyStatus
 
 # Observations handled at once, which bounds the memory of a large batch.
 CHUNK = 512
-
-
-class PolicyStatus(IntEnum):
-    """Whether the last `Policy.step` was sound and, if not, why."""
-
-    SOUND = 0
-    BRIDGED = 1  # A reading was NaN or infinite, and the model's prediction took its place.
-    NO_READING = 2  # That cannot go on, so the action is the safe one.
-    OUTSIDE_DATA = 3  # The readings are far from the data.
-    UNREACHABLE = 4  # The setpoint is out of reach, so it heads for the nearest point that is not.
-    # 5 is the firmware's BAD_SETPOINT, which is an InputError here.
-    PAST_LIMIT = 6  # A reading is beyond one of `objective.limits`.
 
 
 class Policy:
@@ -39,21 +31,23 @@ class Policy:
 
     def __init__(self, controller: Controller, task: Task, device: torch.device) -> None:
         self.controller, self.task, self.device = controller, task, device
-        self._scales = task.scales(device)
-        self.reset()
+        self._scales, self.status = task.scales(device), PolicyStatus.SOUND
+
+    @cached_property
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _guarded(self) -> GuardedController | CompiledTracker:
+        controller: Any = self.controller
+        plain = type(controller) is ModelBased and is_built_in(controller)
+        if plain and is_compilable(agent := controller.agents[0]):
+            return CompiledTracker(agent, self.task)
+        return GuardedController(controller, self.task, self.device)
 
     def reset(self) -> None:
         """Forget the last trial."""
-        self.status, self._bridged = PolicyStatus.SOUND, 0
-        self._seen: Tensor | None = None
-        self._state: Tensor | None = None
-        self._in_force = False  # Whether `_action` is known to be what the actuator does.
-        self._action = self.task.actions.idle(self.device)[None, None]
-        self._setpoint: Tensor | None = None
+        self.status = PolicyStatus.SOUND
+        self._guarded.reset()
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
-    @one_thread()  # Threads that wait for a core in use would make a step late.
     def step(
         self,
         observation: ArrayLike,
@@ -69,69 +63,14 @@ class Policy:
         """
         seen, actions = self._reading(observation, disturbances), self.task.actions
         in_force = None if applied is None else self._numbers("applied", applied, actions.names)
+        wanted = None
         if setpoint is not None:
             if (goal := self.task.tracking) is None:
                 raise InputError("This policy follows no setpoint. Train one with objective=track.")
             names = [self.task.observations.names[dim] for dim in goal.outputs]
-            self._setpoint = self._numbers("setpoint", setpoint, names)
-            if self.task.degrees:
-                self._setpoint /= self._scales[goal.outputs]
-        if in_force is not None:
-            self._action, self._in_force = in_force.clamp(*actions.bounds(self.device)), True
-            if self._state is not None:
-                self._state = self.controller.applied(self._state, self._action)
-        whole = self._bridge(seen)
-        if whole is not None and self._act(whole):
-            self.status = self._status(seen, whole)
-        else:
-            self.status, self._state, safe = PolicyStatus.NO_READING, None, self.task.safe_action
-            held = actions.nearest(self._action)
-            self._action = held if safe is None else seen.new_tensor([[safe]])
-        self._in_force = True
-        return self._action.cpu().numpy().reshape(actions.array_shape).astype(actions.dtype)
-
-    def _bridge(self, seen: Tensor) -> Tensor | None:
-        """The readings with the model's prediction for any that are lost, while that may go on."""
-        if seen.isfinite().all():
-            self._bridged = 0
-            return seen
-        self._bridged += 1
-        if self._state is None or self._seen is None or self._bridged > self.task.bridge_steps:
-            return None
-        expected = self.controller.expected_next(self._seen, self._action, self._state)
-        whole = seen if expected is None else seen.where(seen.isfinite(), expected)
-        return whole if whole.isfinite().all() else None
-
-    def _act(self, seen: Tensor) -> bool:
-        """Choose the next action. False if the readings are so large that it is no number."""
-        controller, state = self.controller, self._state
-        if state is None:
-            state = controller.initial_state(seen)
-            state = controller.applied(state, self._action) if self._in_force else state
-        if self._setpoint is None and (goal := self.task.tracking) and goal.setpoint is None:
-            self._setpoint = seen[..., goal.outputs]  # Here, so that it outlives lost readings.
-        if self._setpoint is not None:
-            state = controller.aimed(state, self._setpoint)
-        action, state = controller.advance(seen, state)
-        if not action.isfinite().all():
-            return False
-        self._seen, self._action, self._state = seen, action, state
-        return True
-
-    def _status(self, measured: Tensor, whole: Tensor) -> PolicyStatus:
-        assert self._state is not None
-        if self.task.limits is not None:
-            low, high = self.task.limits.bounds(self.device)
-            readings = wrap_axes(measured, self.task.observations.angles)
-            if (((readings < low) | (readings > high)) & measured.isfinite()).any():
-                return PolicyStatus.PAST_LIMIT
-        if self._bridged:
-            return PolicyStatus.BRIDGED
-        if self.controller.is_outside(whole).any():
-            return PolicyStatus.OUTSIDE_DATA
-        if self.task.tracking and self.controller.is_unreachable(self._state).any():
-            return PolicyStatus.UNREACHABLE
-        return PolicyStatus.SOUND
+            wanted = self._numbers("setpoint", setpoint, names)
+        action, self.status = self._guarded.step(seen, wanted, in_force)
+        return action.reshape(actions.array_shape).astype(actions.dtype)
 
     @torch.inference_mode(False)  # What a controller caches must be fit for autograd later.
     @torch.no_grad()
@@ -172,26 +111,27 @@ class Policy:
         moments = self._apply(self.controller.return_moments, observation, (2,))
         return moments[..., 0], moments[..., 1]
 
-    def _numbers(self, label: str, given: ArrayLike, names: Sequence[str]) -> Tensor:
-        """As [1, 1, name]."""
+    def _numbers(self, label: str, given: ArrayLike, names: Sequence[str]) -> np.ndarray:
         try:
             array = as_numbers(given, names, label)
         except InputError:
             raise
         except (TypeError, ValueError):
             array = np.array([])
-        if array.size != len(names) or not np.isfinite(array).all():
+        if (array := array.ravel()).size != len(names) or not all(
+            map(math.isfinite, array.tolist())
+        ):
             raise InputError(f"{label} must be finite numbers for {list(names)}, not {given!r}.")
-        return torch.as_tensor(array.reshape(1, 1, -1), device=self.device)
+        return array
 
-    def _reading(self, observation: Any, disturbances: Any) -> Tensor:
-        """One observation as [1, 1, dim], in radians, which may hold NaN."""
+    def _reading(self, observation: Any, disturbances: Any) -> np.ndarray:
+        """One flat observation in the user's units, which may hold NaN."""
         if disturbances is not None or self.task.disturbances:
             observation = self._with_disturbances(observation, disturbances)
-        seen, batch = self._points(observation, finite=False)
+        array, batch = self._batch(observation)
         if batch:
             raise InputError("step takes one observation. For a batch, use predict.")
-        return seen
+        return array.ravel()
 
     def _with_disturbances(self, observation: Any, disturbances: Any) -> np.ndarray:
         space, count = self.task.observations, self.task.disturbances
@@ -209,10 +149,8 @@ class Policy:
             )
         return np.concatenate(parts, None).reshape(space.array_shape)
 
-    def _points(
-        self, observation: ArrayLike, finite: bool = True
-    ) -> tuple[Tensor, tuple[int, ...]]:
-        """The observations as [1, point, dim] in radians, and the shape of their batch."""
+    def _batch(self, observation: ArrayLike) -> tuple[np.ndarray, tuple[int, ...]]:
+        """The observations as numbers, and the shape of their batch."""
         space = self.task.observations
         array = space.as_array(observation)
         split = array.ndim - len(space.array_shape)
@@ -221,12 +159,16 @@ class Policy:
                 f"An observation has shape {space.array_shape} ({', '.join(space.names)}). "
                 f"Give one or a batch of those, not shape {array.shape}."
             )
-        if finite and not np.isfinite(array).all():
+        return array, array.shape[:split]
+
+    def _points(self, observation: ArrayLike) -> tuple[Tensor, tuple[int, ...]]:
+        """The observations as [1, point, dim] in radians, and the shape of their batch."""
+        (array, batch), space = self._batch(observation), self.task.observations
+        if not np.isfinite(array).all():
             raise InputError(
                 "The observations hold NaN or infinity, or a masked value, so no action can be "
                 "chosen."
             )
-        batch = array.shape[:split]
         flat = torch.as_tensor(array.reshape(1, math.prod(batch), space.size), device=self.device)
         return flat / self._scales if self.task.degrees else flat, batch
 

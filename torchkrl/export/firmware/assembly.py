@@ -9,13 +9,14 @@ from torch import Tensor
 
 from torchkrl.envs import Task
 from torchkrl.errors import InputError
-from torchkrl.export.firmware import parts
+from torchkrl.export.firmware.policy_tables import add_expansion, add_plain
 from torchkrl.export.firmware.program import Program
 from torchkrl.export.firmware.selftest import add_self_test
+from torchkrl.export.firmware.tables import add_filter, add_tracker
 from torchkrl.export.small import Small
 from torchkrl.models.observer import Observer
-from torchkrl.planners.tracking.loop import TrackingLoop
-from torchkrl.policies.agent import Agent
+from torchkrl.planners.tracking.tracker import Tracker
+from torchkrl.policies.tables import guard_of
 
 # A float must tell at least so many values apart within the range of a reading or an action.
 FEWEST_LEVELS = 200
@@ -53,31 +54,27 @@ def _within(low: Any, high: Any) -> tuple[np.ndarray, np.ndarray]:
     )
 
 
-def _add_shell(program: Program, small: Small, task: Task, origin: Tensor) -> None:
+def _add_shell(
+    program: Program, small: Small, task: Task, origin: Tensor, tracker: Tracker | None
+) -> None:
     seen, actions, scales = task.observations, task.actions, task.scales("cpu")
+    program.add(
+        guard_of(task, origin, small.known, tracker.observation_bounds if tracker else small.known)
+    )
     program.define(OBSERVED=seen.size, ACTIONS=actions.size, ANGLES=False)
-    program.define(BRIDGE=min(task.bridge_steps, 2**30), SAFE_ACTION=task.safe_action is not None)
-    program.define(DEGREES=bool((scales != 1).any()), LIMITS=task.limits is not None)
+    program.define(SAFE_ACTION=task.safe_action is not None, LIMITS=task.limits is not None)
     low, high = _within(actions.low, actions.high)
-    program.floats(action_low=low, action_high=high, idle=actions.idle("cpu"), origin=origin)
-    program.floats(known_low=small.known[0] - origin, known_high=small.known[1] - origin)
-    program.floats(safe_action=task.safe_action or ())
-    if program.constants["DEGREES"]:
-        program.floats(unit=1 / scales)
+    program.floats(action_low=low, action_high=high, idle=actions.idle("cpu"))
     if task.limits is not None:  # Rounded as a reading is, so that one on a limit is not past it.
         least, most = (
             ((end * scales).float() - origin.float()) * (1 / scales).float()
             for end in task.limits.bounds("cpu")
         )
         program.floats(declared_low=least, declared_high=most)
-        program.indices(wraps=[dim in seen.angles for dim in range(seen.size)])
-    goal = task.tracking
-    program.define(FIRST_SETPOINT=bool(goal and goal.setpoint is not None))
-    if goal and goal.setpoint is not None:
-        program.floats(first_setpoint=np.array(goal.setpoint) - origin[goal.outputs].numpy())
-    program.define(OPTIONS=len(actions.choices or ()))
-    program.floats(options=actions.choices or ())
-    if actions.choices and (goal or task.safe_action is None):
+    first = tracker.memory(tracker.first_state(1)[0]) if tracker else None
+    program.define(FIRST_SETPOINT=bool(first and first.aimed), OPTIONS=len(actions.choices or ()))
+    program.floats(first_setpoint=first.setpoint if first else (), options=actions.choices or ())
+    if tracker or (actions.choices and task.safe_action is None):
         program.parts.append("options")
     program.state["action"] = actions.size
     program.scratch += 2 * seen.size + actions.size
@@ -86,18 +83,20 @@ def _add_shell(program: Program, small: Small, task: Task, origin: Tensor) -> No
 def assemble(small: Small, task: Task) -> Program:
     check_resolution(small, task)
     program, agent = Program(), getattr(small.controller, "agents", [None])[0]
-    origin = _origin(small, task, getattr(agent, "observer", None))
-    _add_shell(program, small, task, origin)
-    if isinstance(agent, TrackingLoop):
-        parts.add_filter(program, agent.filter, Observer(task.observations, []), origin)
-        parts.add_tracker(program, agent, origin)
-    elif isinstance(agent, Agent) and agent.filter is not None:
-        states = parts.add_filter(program, agent.filter, agent.observer, origin)
-        parts.add_expansion(program, agent.planner.policy_of_states, states)  # type: ignore[attr-defined]
+    planner: Any = agent and agent.planner
+    tracker = planner if isinstance(planner, Tracker) else None
+    origin = tracker.origin if tracker else _origin(small, task, agent and agent.observer)
+    _add_shell(program, small, task, origin, tracker)
+    if tracker:
+        add_filter(program, agent.filter, agent.observer, origin, tracker.scenarios)
+        add_tracker(program, tracker)
+    elif agent and agent.filter is not None:
+        states = add_filter(program, agent.filter, agent.observer, origin, origin.new_zeros(0, 0))
+        add_expansion(program, planner.policy_of_states, states)
         program.parts.append("filtered")
     else:
-        parts.add_expansion(program, small.controller, origin)
-        parts.add_plain(program, small.steps, origin)
+        add_expansion(program, small.controller, origin)
+        add_plain(program, small.steps, origin)
     program.parts.append("shell")
     add_self_test(program, small, task)
     return program

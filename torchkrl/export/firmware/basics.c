@@ -16,15 +16,19 @@
 #endif
 
 #define EACH(i, count) for (int i = 0; i < (count); i++)
+#define SOME(count) ((count) > 0 ? (count) : 1) /* C has no empty arrays. */
 #define FAR 1e30f
 
-/* Inlined, the large functions would all hold their stack at once. Not every part uses every helper. */
+/* Inlined, the large functions would all hold their stack at once. Not every part uses every helper
+ * and table. */
 #ifdef __GNUC__
 #define APART __attribute__((noinline))
 #define HELPER static inline __attribute__((unused))
+#define TABLE static const __attribute__((unused))
 #else
 #define APART
 #define HELPER static inline
+#define TABLE static const
 #endif
 
 HELPER float clamp(float x, float low, float high)
@@ -62,6 +66,20 @@ HELPER float inverse_root(float x)
     memcpy(&y, &bits, sizeof y);
     EACH(round, 3) y *= 1.5f - 0.5f * x * y * y;
     return y;
+}
+
+HELPER float root(float x) { return x * inverse_root(x + 1e-30f); }
+
+HELPER void add_scaled(float *target, const float *source, float factor, int count)
+{
+    EACH(i, count) target[i] += factor * source[i];
+}
+
+HELPER float product(const float *left, const float *right, int count)
+{
+    float total = 0;
+    EACH(i, count) total += left[i] * right[i];
+    return total;
 }
 
 HELPER float wrapped(float angle)

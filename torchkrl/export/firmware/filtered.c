@@ -1,17 +1,16 @@
-static int decide(PREFIX_state *state, const float *observation)
+/* A distilled policy of the filter's state. */
+static int act(PREFIX_state *state, const float *observation)
 {
-    float seen[READINGS + DISTURBANCES], effect[EFFECTS], slope;
-    (void)slope;
-    readings_of(state, observation, seen);
+    float seen[READINGS + DISTURBANCES], slope;
+    readings_of(observation, seen);
     if (state->begun) correct(state, seen);
     if (!state->begun || is_lost(state)) {
-        effects_of(state->action, effect);
-        if (!state->told) EACH(i, EFFECTS) effect[i] = AT(typical, i);
-        start(state, seen, effect, 1);
+        scratch s;
+        effects_of(state->action, s.effect);
+        if (!state->action_known) EACH(i, EFFECTS) s.effect[i] = AT(typical, i);
+        start(state, seen, &s);
     }
     imitate(state->x, state->action);
-#if KNOTS
-    EACH(i, ACTIONS) state->action[i] = bent(i, state->action[i] - AT(action_low, i), 1, &slope);
-#endif
+    EACH(i, KNOTS > 2 ? ACTIONS : 0) state->action[i] = through_curve(i, state->action[i] - AT(action_low, i), 1, &slope);
     return PREFIX_SOUND;
 }

@@ -38,7 +38,7 @@ typedef enum {{
 typedef struct {{
 {fields}
     long bridged;
-    unsigned char begun, told, aimed;
+    unsigned char begun, action_known, aimed;
 }} {name}_state;
 
 #ifdef __cplusplus

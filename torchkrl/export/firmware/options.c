@@ -1,5 +1,5 @@
 /* The allowed action that is nearest to the wanted one. The two must not overlap. */
-static void nearest_option(const float *wanted, float *action)
+HELPER void nearest_option(const float *wanted, float *action)
 {
     float nearest = FAR;
     EACH(option, OPTIONS) {

@@ -18,7 +18,7 @@ static void expect(PREFIX_state *state, float *next)
 #endif
 }
 
-static int decide(PREFIX_state *state, const float *seen)
+static int act(PREFIX_state *state, const float *seen)
 {
     memcpy(state->seen, seen, sizeof state->seen);
     imitate(seen, state->action);

@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
 from typing import Any
@@ -12,17 +13,26 @@ from torchkrl.errors import InputError
 
 # It stands for no limit, and its square is never taken.
 FAR = 1e30
+# Of saved registers and spilled values in each call, and the most calls within each other.
+FRAME_BYTES, DEEPEST_CALLS = 110, 5
 # Upper bounds on each part's code on a Cortex-M4 at -O2. The tests compare them with builds.
 CODE_BYTES = {
     "shell": 1300,
     "options": 150,
-    "redundancy": 900,
     "expansion": 600,
     "plain": 450,
-    "filter": 3000,
+    "model": 1400,
+    "filter": 1500,
+    "observer": 100,
     "filtered": 600,
-    "tracker": 6000,
+    "qp": 1400,
+    "prediction": 500,
+    "redundancy": 0,
+    "tracker": 3400,
+    "tracked": 250,
 }
+# And on the code that the compiler keeps only where these macros are not zero.
+OPTIONAL_BYTES = {"ANGLES": 500, "TRADES": 900, "LIMITED": 2400}
 
 
 def check_name(name: str) -> None:
@@ -63,21 +73,30 @@ class Program:
         for name, values in tables.items():
             self.tables[name] = "int16_t", [*map(str, np.asarray(values, int).ravel())]
 
+    def add(self, tables: Any, leave: Sequence[str] = ()) -> None:
+        """The fields of a named tuple of tables, but for some. Numbers become macros."""
+        for name, value in tables._asdict().items():
+            if name in leave:
+                continue
+            if not isinstance(value, np.ndarray):
+                self.define(**{name.upper(): value})
+            else:
+                (self.floats if value.dtype.kind == "f" else self.indices)(**{name: value})
+
     @property
     def flash_bytes(self) -> int:
         data = sum(
             len(cells) * (4 if kind == "float" else 2) for kind, cells in self.tables.values()
         )
-        return (
-            data
-            + sum(CODE_BYTES[part] for part in self.parts)
-            + 500 * bool(self.constants["ANGLES"])
-        )
+        optional = sum(size for name, size in OPTIONAL_BYTES.items() if self.constants.get(name))
+        return data + sum(CODE_BYTES[part] for part in self.parts) + optional
 
     @property
     def ram_bytes(self) -> int:
         """The state, and the stack with its saved registers and the self-test's own state."""
-        return 4 * (2 * (sum(self.state.values()) + 2) + self.scratch) + 110 * len(self.parts)
+        return 4 * (2 * (sum(self.state.values()) + 2) + self.scratch) + FRAME_BYTES * min(
+            len(self.parts), DEEPEST_CALLS
+        )
 
     def source(self, name: str) -> str:
         def part(stem: str) -> str:
@@ -87,7 +106,6 @@ class Program:
         lines += [f"#define {key} {value}" for key, value in self.constants.items()]
         lines += ["", part("basics")]
         for table, (kind, cells) in self.tables.items():
-            rows = textwrap.wrap(", ".join(cells), 96, break_on_hyphens=False)
-            head = f"static const {kind} {table}[{len(cells)}] FLASH = {{"
-            lines += ["\n    ".join([head, *rows]) + "\n};"] * bool(cells)
+            rows = textwrap.wrap(", ".join(cells or ["0"]), 96, break_on_hyphens=False)
+            lines += ["\n    ".join([f"TABLE {kind} {table}[] FLASH = {{", *rows]) + "\n};"]
         return "\n".join([*lines, "", *map(part, self.parts)])

@@ -1,11 +1,9 @@
+/* The guard, and the functions that users call. For a tracker, its twin is policies/numba_step.py. */
+
 /* Entry i of an observation as the controller counts it: from its origin, and in radians. */
 static float centred(int i, const float *value)
 {
-    float offset = clamp(*value, -FAR, FAR) - AT(origin, i);
-#if DEGREES
-    offset *= AT(unit, i);
-#endif
-    return offset;
+    return (clamp(*value, -FAR, FAR) - AT(origin, i)) * AT(unit, i);
 }
 
 void PREFIX_reset(PREFIX_state *state)
@@ -13,7 +11,7 @@ void PREFIX_reset(PREFIX_state *state)
     memset(state, 0, sizeof *state);
     EACH(i, ACTIONS) state->action[i] = AT(idle, i);
 #if FIRST_SETPOINT
-    EACH(i, PREFIX_SETPOINTS) state->setpoint[i] = AT(first_setpoint, i);
+    EACH(i, STAGES * PREFIX_SETPOINTS) state->setpoint[i] = AT(first_setpoint, i);
     state->aimed = 1;
 #endif
 }
@@ -24,14 +22,12 @@ void PREFIX_applied(PREFIX_state *state, const float *action)
     EACH(i, ACTIONS) {
         float low = AT(action_low, i), high = AT(action_high, i), value = clamp(action[i], low, high);
 #if PREFIX_SETPOINTS
-        if (fabsf(value - state->action[i]) > 0) state->wish[i] = value;
-#if TRADES
+        if (fabsf(value - state->action[i]) > 0) state->command[i] = value;
         if (fabsf(value - state->action[i]) > OVERRIDDEN * (high - low)) state->preferred[i] = value;
-#endif
 #endif
         state->action[i] = value;
     }
-    state->told = 1;
+    state->action_known = 1;
 }
 
 /* The safe action if there is one, and else the one in force. */
@@ -54,7 +50,8 @@ int PREFIX_step(PREFIX_state *state, const float *observation, const float *setp
 #if PREFIX_SETPOINTS
     if (setpoint) {
         EACH(i, PREFIX_SETPOINTS) refused |= !is_number(&setpoint[i]);
-        if (!refused) EACH(i, PREFIX_SETPOINTS) state->setpoint[i] = centred(INDEX(outputs, i), &setpoint[i]);
+        EACH(i, refused ? 0 : STAGES * PREFIX_SETPOINTS)
+            state->setpoint[i] = centred(INDEX(outputs, i % PREFIX_SETPOINTS), &setpoint[i % PREFIX_SETPOINTS]);
         if (!refused) state->aimed = 1;
     }
 #endif
@@ -74,28 +71,24 @@ int PREFIX_step(PREFIX_state *state, const float *observation, const float *setp
 #endif
             }
             far |= seen[i] < AT(known_low, i) || seen[i] > AT(known_high, i);
-#if PREFIX_SETPOINTS
             seen[i] = clamp(seen[i], AT(observation_low, i), AT(observation_high, i));
-#else
-            seen[i] = clamp(seen[i], AT(known_low, i), AT(known_high, i));
-#endif
         }
-        status = decide(state, seen);
+        status = act(state, seen);
         if (refused) status = PREFIX_BAD_SETPOINT;
         if (far) status = PREFIX_OUTSIDE_DATA;
         if (lost) status = PREFIX_BRIDGED;
         if (past) status = PREFIX_PAST_LIMIT;
         state->begun = 1;
     }
-    state->told = 1;
+    state->action_known = 1;
     EACH(i, ACTIONS) action[i] = state->action[i] = clamp(state->action[i], AT(action_low, i), AT(action_high, i));
     return status;
 }
 
-/* Each stored row is an observation, setpoints, the least and the most that the action may be, and
- * the status. The first row's observation is lost. */
+/* Each stored row is an observation, setpoints, the action and the status. The first row's
+ * observation is lost. */
 #define TEST_ACTION (OBSERVED + PREFIX_SETPOINTS)
-#define TEST_ROW (TEST_ACTION + 2 * ACTIONS + 1)
+#define TEST_ROW (TEST_ACTION + ACTIONS + 1)
 
 int PREFIX_selftest(void)
 {
@@ -113,13 +106,10 @@ int PREFIX_selftest(void)
         wrong = (status == PREFIX_UNREACHABLE ? PREFIX_SOUND : status) != (int)row[TEST_ROW - 1];
 #if PREFIX_SETPOINTS && OPTIONS
         /* When a switch flips depends on rounding, so this checks the mean that it follows. */
-        if (test) memcpy(action, state.wish, sizeof action);
+        if (test) memcpy(action, state.command, sizeof action);
 #endif
         EACH(i, ACTIONS)
-            wrong |= !is_number(&action[i]) || action[i] < row[TEST_ACTION + i] || action[i] > row[TEST_ACTION + ACTIONS + i];
-#if PREFIX_SETPOINTS
-        EACH(k, READINGS) wrong |= fabsf(state.load[k] - AT(test_loads, test * READINGS + k)) > AT(load_tolerance, k);
-#endif
+            wrong |= !is_number(&action[i]) || fabsf(action[i] - row[TEST_ACTION + i]) > AT(test_tolerance, i);
         if (wrong) return test + 1;
     }
     return 0;

@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchkrl.gp.crossvalidation import Z_95
-from torchkrl.models.memory.free_run import Runs
+from torchkrl.models.memory.free_run import Paths, Runs
 from torchkrl.models.memory.selection import SHORT_RUN, Chosen
 from torchkrl.models.memory.series import Series
 from torchkrl.records import record
@@ -65,13 +65,20 @@ def _tiling(runs: Runs) -> list[int]:
     return sorted(chosen[:5])
 
 
+def widening_for(
+    errors: Paths, variance: Paths, sensor: Tensor, runs: Runs
+) -> Float[Tensor, "reading"]:
+    """The factor on the runs' variance with which 95% intervals cover 95% of their errors."""
+    needed = ((errors / Z_95).square() - sensor) / (variance + 1e-300)
+    return needed[runs.counted].quantile(0.95, 0).clamp(min=LEAST_WIDENING)
+
+
 def assess(chosen: Chosen, test: Series | None = None) -> FreeRunErrors:
     """On `test`, if it has runs, and else on the blocks that were left out in turn."""
     model, runs, best, linear = chosen
     training = runs.series
     errors, variance = runs.errors(best.model, best.by_fold, spread=True)
-    needed = ((errors / Z_95).square() - best.model.sensor) / (variance + 1e-300)
-    widening = needed[runs.counted].quantile(0.95, 0).clamp(min=LEAST_WIDENING)
+    widening = widening_for(errors, variance, best.model.sensor, runs)
     if test is not None and (apart := Runs.of(test, 1)).counted.any():
         runs, (errors, variance) = apart, apart.errors(model, spread=True)
         rival = runs.errors(linear.model)[0]

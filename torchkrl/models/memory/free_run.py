@@ -1,95 +1,98 @@
 """Free runs: a model is given some rows of readings, and after them the inputs alone."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from torchkrl.dynamics import States, rollout
 from torchkrl.effort import effort
+from torchkrl.gp.regression import Normals, Weights
 from torchkrl.gp.subsets import spread_out
-from torchkrl.models.memory.kalman import Belief, KalmanFilter
-from torchkrl.models.memory.narx import Narx, Weights
+from torchkrl.models.gp_law import GPLaw
+from torchkrl.models.kalman import Belief, KalmanFilter, Walk
+from torchkrl.models.learned import LearnedDynamics
 from torchkrl.models.memory.series import Series
-from torchkrl.spaces import wrap_axes
 
 Paths = Float[Tensor, "run step reading"]
 
 # More runs change no figure.
 MOST_RUNS = 60
-# A run that has diverged is held at this many standard deviations, so that it stays a number.
+# A run that has diverged is held at this many typical steps, so that it stays a number.
 FARTHEST = 1e6
 # A step response is to this share of the action's range.
 STEP_SHARE = 0.25
 
 
-def warmed_up(
-    model: Narx, states: Tensor, readings: Paths, inputs: Paths, weights: Weights | None = None
-) -> Belief:
+def warmed_up(kalman: KalmanFilter, states: States, readings: Paths, inputs: Paths) -> Belief:
     """The belief at the last of these rows of readings. `states` are those of the first."""
-    kalman, actions = KalmanFilter(model), inputs.shape[2] - len(model.lags.disturbances)
-    belief = kalman.start(states)
+    actions = kalman.model.lags.actions
+    belief = kalman.start(states, inputs[:, 0, :actions])
     for time in range(1, readings.shape[1]):
-        belief = kalman.predict(belief, inputs[:, time - 1, :actions], weights)
-        belief = kalman.correct(
-            belief, torch.cat([readings[:, time], inputs[:, time, actions:]], 1)
-        )
+        seen = torch.cat([readings[:, time], inputs[:, time, actions:]], 1)
+        belief = kalman.correct(kalman.predict(belief, inputs[:, time - 1, :actions]), seen)
     return belief
 
 
 def run_freely(
-    model: Narx, belief: Belief, inputs: Paths, weights: Weights | None = None, spread: bool = False
+    kalman: KalmanFilter, belief: Belief, inputs: Paths, spread: bool = False
 ) -> tuple[Paths, Paths]:
     """The readings after each row of inputs and, with `spread`, their variance before widening."""
-    lags, kalman = model.lags, KalmanFilter(model, epistemic=True)
-    size, measured = lags.readings, len(lags.disturbances)
-    far = FARTHEST * float(model.gp.input_scale.max()) + float(model.gp.input_mean.abs().max())
-    means, variances = [], []
-    for row in inputs.unbind(1):
-        states, actions = belief.states.clamp(-far, far), row[:, : row.shape[1] - measured]
-        states[:, lags.uncertain : lags.uncertain + measured] = row[:, actions.shape[1] :]
-        if spread:
-            belief = kalman.predict(belief._replace(states=states), actions, weights)
-            variances.append(belief.covariance.diagonal(0, 1, 2)[:, :size])
-        else:
-            change = model.gp.mean_with(lags.regressors(states, actions), weights)
-            belief = belief._replace(states=model.after(states, actions, change))
-        means.append(belief.states[:, :size])
-    mean = torch.stack(means, 1).nan_to_num(far, far, -far)
-    variance = torch.stack(variances, 1) if spread else 0 * mean
-    return mean, variance.nan_to_num(far**2, far**2, far**2).clamp(0, far**2)
+    kalman, model, lags = replace(kalman, epistemic=spread), kalman.model, kalman.model.lags
+    start = torch.cat([belief.states.flatten(), inputs.flatten()]).nan_to_num(0, 0, 0)
+    far = FARTHEST * float(model.typical_change.max()) + float(start.abs().max())
+    whole, size = spread or bool(kalman.walks), lags.space.size
+
+    def move(rows: Tensor, row: Tensor) -> Tensor:
+        states, actions = rows[:, :size].clamp(-far, far), row[:, : lags.actions]
+        states[:, lags.uncertain : lags.uncertain + len(lags.disturbances)] = row[:, lags.actions :]
+        if not whole:
+            return model.after(states, actions, model.change(states, actions))
+        return kalman.predict(kalman.unflattened(rows)._replace(states=states), actions).flattened()
+
+    starts = belief.flattened() if whole else belief.states
+    rows = rollout(move, lambda _, time: inputs[:, time], starts, inputs.shape[1]).states[1:]
+    mean = rows[..., : lags.readings].transpose(0, 1).nan_to_num(far, far, -far)
+    if not spread:
+        return mean, 0 * mean
+    variance = kalman.variance(kalman.unflattened(rows.flatten(0, 1))).unflatten(0, rows.shape[:2])
+    return mean, variance.transpose(0, 1).nan_to_num(far**2, far**2, far**2).clamp(0, far**2)
 
 
-def stepped_effects(model: Narx) -> Float[Tensor, "up_and_down=2 stepped action"]:
+def stepped_effects(model: LearnedDynamics) -> Float[Tensor, "up_and_down=2 stepped action"]:
     """The typical effects, after a step of each action in turn."""
-    lags, typical = model.lags, model.typical_actions
-    low, high = (
-        (0 * typical, 0 * typical + 1)
-        if lags.encoding.one_hot
-        else lags.encoding.actions.bounds(typical.device)
-    )
+    encoding, typical = model.encoding, model.typical_actions
+    unit = 0 * typical, 0 * typical + 1
+    low, high = unit if encoding.one_hot else encoding.actions.bounds(typical.device)
     moves = (STEP_SHARE * (high - low)).diag()
-    return lags.effects(lags.causes(typical) + torch.stack([moves, -moves]))
+    return model.effects(model.actions_for(typical) + torch.stack([moves, -moves]))
+
+
+def drawn_step_responses(
+    model: LearnedDynamics, seen: Float[Tensor, "observed"], steps: int, normals: Normals
+) -> Float[Tensor, "draw up_and_down=2 action step reading"]:
+    """What a step of each action adds to a run from rest at `seen`. An angle's does not wrap."""
+    actions = torch.cat([model.typical_actions[None], *stepped_effects(model)])
+    if normals.any():
+        model = model.drawn(normals.repeat_interleave(len(actions), 0))
+    actions, kalman = actions.repeat(len(normals), 1), KalmanFilter(model)
+    seen = seen.expand(len(actions), -1)
+    inputs = torch.cat([actions, seen[:, model.readings :]], 1)[:, None].expand(-1, steps, -1)
+    runs = run_freely(kalman, kalman.start(model.at_rest(seen), actions), inputs)[0]
+    runs = runs.unflatten(0, (len(normals), -1))
+    added = runs[:, 1:] - runs[:, :1]
+    changes = added.diff(dim=2, prepend=0 * added[:, :, :1])
+    return (added + (model.wrapped(changes) - changes).cumsum(2)).unflatten(1, (2, -1))
 
 
 def step_responses(
-    model: Narx,
-    seen: Float[Tensor, "observed"],
-    steps: int,
-    weights: Float[Tensor, "reading centre"] | None = None,
+    model: LearnedDynamics, seen: Float[Tensor, "observed"], steps: int
 ) -> Float[Tensor, "up_and_down=2 action step reading"]:
-    """What a step of each action adds to a run from rest at `seen`. An angle's does not wrap."""
-    lags, typical = model.lags, model.typical_actions
-    actions = torch.cat([typical[None], *stepped_effects(model)])
-    seen = seen.expand(len(actions), -1)
-    belief = KalmanFilter(model).start(lags.at_rest(seen, typical.expand_as(actions)))
-    inputs = torch.cat([actions, seen[:, lags.readings :]], 1)[:, None].expand(-1, steps, -1)
-    each = None if weights is None else weights.expand(len(actions), -1, -1)
-    runs = run_freely(model, belief, inputs, each)[0]
-    added = runs[1:] - runs[0]
-    changes = added.diff(dim=1, prepend=0 * added[:, :1])
-    turns = wrap_axes(changes, lags.encoding.space.angles) - changes
-    return (added + turns.cumsum(1)).unflatten(0, (2, -1))
+    """Those of the posterior mean."""
+    return drawn_step_responses(model, seen, steps, model.normals(0))[0]
 
 
 class Runs(NamedTuple):
@@ -129,17 +132,26 @@ class Runs(NamedTuple):
         return self.series.readings[self.rows]
 
     def errors(
-        self, model: Narx, by_fold: Weights | None = None, spread: bool = False
+        self,
+        model: LearnedDynamics,
+        by_fold: Weights | None = None,
+        spread: bool = False,
+        walks: Sequence[Walk] = (),
     ) -> tuple[Paths, Paths]:
         """Of the model with each run's own fold left out, and their variance before widening."""
-        series, weights = self.series, None if by_fold is None else by_fold[self.fold]
+        if by_fold is not None:
+            assert isinstance(model, GPLaw)
+            model = model.varied(by_fold[self.fold])
+        series, lags, kalman = self.series, model.lags, KalmanFilter(model, walks)
         before = self.starts[:, None] + torch.arange(-self.warm_up, 1, device=self.starts.device)
-        states = model.lags.along(series)[0][before[:, 0]]
-        states[:, model.lags.readings : model.lags.measured] = 0
-        inputs = model.lags.effects(series.inputs)
-        belief = warmed_up(model, states, series.readings[before], inputs[before], weights)
-        mean, variance = run_freely(model, belief, inputs[self.rows - 1], weights, spread)
-        return wrap_axes(mean - self.measured, model.lags.encoding.space.angles), variance
+        states, inputs = lags.along(series)[0][before[:, 0]], lags.effects(series.inputs)
+        states[:, lags.readings : lags.measured] = 0
+        belief = warmed_up(kalman, states, series.readings[before], inputs[before])
+        mean, variance = run_freely(kalman, belief, inputs[self.rows - 1], spread)
+        return model.wrapped(mean - self.measured), variance
+
+    def shortened(self, steps: int) -> "Runs":
+        return self._replace(rows=self.rows[:, :steps], counted=self.counted[:, :steps])
 
     def rmse(self, errors: Paths, steps: int | None = None) -> Float[Tensor, "reading"]:
         return errors[:, :steps][self.counted[:, :steps]].square().mean(0).sqrt()

@@ -4,14 +4,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+from jaxtyping import Float
+from torch import Tensor
+
 from torchkrl.envs import Task, Transitions
 from torchkrl.errors import InputError
 from torchkrl.models.encoding import Encoding
 from torchkrl.models.gp_dynamics import GPDynamics
+from torchkrl.models.learned import LearnedDynamics
 from torchkrl.models.memory import selection
-from torchkrl.models.memory.assessment import FreeRunErrors, assess
+from torchkrl.models.memory.assessment import FreeRunErrors, assess, widening_for
 from torchkrl.models.memory.lags import Lags
 from torchkrl.models.memory.narx import Narx
+from torchkrl.models.memory.posterior import fit_at, with_posterior
 from torchkrl.models.memory.series import Series, with_saturation
 from torchkrl.models.memory.smoothing import smoothed
 from torchkrl.models.memory.structure import structures
@@ -73,10 +78,21 @@ class History:
         tried = self._searched if memory == "auto" else lambda _: [self._given(memory)]
         return selection.choose(tried, self.series, centres, one_step)
 
-    def refit(self, model: Narx) -> Narx:
-        return selection.as_model(selection.refit(model, self.series))
+    def refit(self, model: LearnedDynamics) -> Narx:
+        """With the structure and the prior of a model that `identify` gave."""
+        assert isinstance(model, Narx)
+        return self.with_posterior(selection.as_model(selection.refit(model, self.series)))
 
-    def tested(self, model: Narx, search: bool) -> selection.Chosen:
+    def with_posterior(self, model: Narx) -> Narx:
+        return with_posterior(model, self.series)
+
+    def widening(self, model: Narx) -> Float[Tensor, "reading"]:
+        """For a model's intervals, at the cost of one regression and with no new fit."""
+        runs = selection.runs_in(self.series)
+        by_fold = fit_at(model, runs.series).weights_without(selection.FOLDS)
+        return widening_for(*runs.errors(model, by_fold, spread=True), model.sensor, runs)
+
+    def tested(self, model: LearnedDynamics, search: bool) -> selection.Chosen:
         """Beside a linear law of the same structure, or of the best that a `search` finds."""
         rivals = (
             partial(self._searched, thorough=False)
@@ -90,7 +106,7 @@ class History:
         scales = self._plain.encoding.space.scales(self.task.degrees, errors.model.device)
         return replace(errors, scales=scales)
 
-    def in_states(self, model: Narx) -> Transitions:
+    def in_states(self, model: LearnedDynamics) -> Transitions:
         """Between the model's own states, but for steps whose past readings are unknown."""
         series, lags = self.series, model.lags
         states = lags.wrapped(lags.along(smoothed(model, series))[0])

@@ -35,8 +35,13 @@ class Lags:
 
     With a `curve`, the actions in the model and in its state are their effects.
 
-    The state is the readings, their changes, the lags' outputs, the disturbances and the past
-    inputs, each from new to old.
+    This is the layout of the state. The inputs are the actions and then the disturbances.
+
+        up to `readings`    the readings
+        up to `measured`    their last changes, from new to old
+        up to `uncertain`   the outputs of the hidden lags
+        then                the disturbances now
+        then                `past` rows of inputs, from new to old
     """
 
     encoding: Encoding
@@ -55,6 +60,11 @@ class Lags:
     @property
     def readings(self) -> int:
         return self.encoding.space.size
+
+    @property
+    def actions(self) -> int:
+        """The inputs that are encoded actions."""
+        return len(self.dead_times) - len(self.disturbances)
 
     @property
     def measured(self) -> int:
@@ -119,7 +129,7 @@ class Lags:
         size = self.encoding.actions.size
         return torch.cat([self.curve(inputs[..., :size]), inputs[..., size:]], -1)
 
-    def causes(self, effects: Controls) -> Controls:
+    def actions_for(self, effects: Controls) -> Controls:
         """The plant's actions that have these effects."""
         if self.curve is None:
             return effects
@@ -168,6 +178,15 @@ class Lags:
         past = history[..., : self.past * len(self.dead_times)]
         return torch.cat([states[..., :size] + change, changes, lagged, disturbances, past], -1)
 
+    def shift(
+        self, device: torch.device
+    ) -> tuple[Float[Tensor, "uncertain uncertain"], Float[Tensor, "uncertain reading"]]:
+        """F and E, such that `shifted` takes the uncertain part x to F x + E change + inputs."""
+        sizes = [self.space.size, self.actions, self.readings]
+        units = torch.eye(sum(sizes), dtype=torch.float64, device=device)
+        moved = self.shifted(*units.split(sizes, 1))[:, : self.uncertain].T
+        return moved[:, : self.uncertain].clone(), moved[:, -self.readings :].clone()
+
     def at_rest(self, seen: States, actions: Controls) -> States:
         """After readings, disturbances and actions that have long been the same."""
         readings, disturbances = seen[:, : self.readings], seen[:, self.readings :]
@@ -186,9 +205,8 @@ class Lags:
             series.lagged(history[:, entry], pole)[:, None]
             for entry, pole in zip(self.tapped, self.poles, strict=False)
         ]
-        actions = len(self.dead_times) - len(self.disturbances)
-        states = torch.cat([readings[:, 0], changes, *lagged, history[:, actions:]], 1)
-        return states, history[:, :actions]
+        states = torch.cat([readings[:, 0], changes, *lagged, history[:, self.actions :]], 1)
+        return states, history[:, : self.actions]
 
     def described(self) -> dict[str, Any]:
         """For the summary. Times are in steps."""

@@ -8,11 +8,14 @@ from typing import NamedTuple
 import torch
 
 from torchkrl.effort import effort
-from torchkrl.gp.regression import GaussianProcess
+from torchkrl.gp.regression import GaussianProcess, Weights
 from torchkrl.models.gp_dynamics import GPDynamics
+from torchkrl.models.gp_law import GPLaw
+from torchkrl.models.learned import LearnedDynamics
 from torchkrl.models.memory.free_run import Runs
 from torchkrl.models.memory.lags import Lags
-from torchkrl.models.memory.narx import Narx, Weights
+from torchkrl.models.memory.narx import Narx
+from torchkrl.models.memory.posterior import affordable, with_posterior
 from torchkrl.models.memory.priors import NO_SIGNAL, fitted_prior, on_centres, smooth_prior
 from torchkrl.models.memory.series import Series
 from torchkrl.models.memory.smoothing import Fit, steps_used
@@ -28,8 +31,8 @@ GAIN, STRUCTURE_GAIN, FIRST_GAIN = 0.03, 0.06, 0.15
 FINALISTS = 2
 # The steps ahead that the longest-sighted fit weighs.
 FAR_REACH = 30.0
-# Readings times rows on which the choices are made, and entries of the last fit's largest matrix.
-CHOICE_ENTRIES, MOST_ENTRIES = 4000, 25_000_000
+# Readings times rows on which the choices are made.
+CHOICE_ENTRIES = 4000
 # All readings' weights are solved for together, so they share a budget.
 MOST_CENTRES, MOST_WEIGHTS = 60, 320
 FEWEST_CHOICE_ROWS, FEWEST_STEPS = 600, 20
@@ -38,11 +41,11 @@ FEWEST_CHOICE_ROWS, FEWEST_STEPS = 600, 20
 class Candidate(NamedTuple):
     """`score` is the mean logarithm of the held-out errors, in standard deviations.
 
-    A one-step GP has no `fit`.
+    A one-step GP has no `fit`. A user's own model has no weights `by_fold` either.
     """
 
-    model: Narx
-    by_fold: Weights
+    model: LearnedDynamics
+    by_fold: Weights | None
     score: float
     fit: Fit | None
 
@@ -50,13 +53,15 @@ class Candidate(NamedTuple):
 class Chosen(NamedTuple):
     """The model, and what tests it: the runs, its own candidate, and the best linear one."""
 
-    model: Narx
+    model: LearnedDynamics
     runs: Runs
     best: Candidate
     linear: Candidate
 
 
-def _scored(runs: Runs, model: Narx, by_fold: Weights, fit: Fit | None = None) -> Candidate:
+def _scored(
+    runs: Runs, model: LearnedDynamics, by_fold: Weights | None, fit: Fit | None = None
+) -> Candidate:
     shares = runs.errors(model, by_fold)[0] / (runs.spread + 1e-100)
     counted = runs.counted[:, :SHORT_RUN, None]
     # A few runs through a contact must not decide the short ones, but any that diverges counts.
@@ -66,7 +71,9 @@ def _scored(runs: Runs, model: Narx, by_fold: Weights, fit: Fit | None = None) -
 
 
 def as_model(fit: Fit) -> Narx:
-    return Narx(fit.lags, fit.gp.with_weights(fit.weights), *fit.likeliest_noise(), fit.ratio)
+    """Its mean. `with_posterior` adds the covariance, to the few models that are kept."""
+    gp = fit.gp.with_weights(fit.weights)
+    return Narx(fit.lags, gp, *fit.likeliest_noise(), float(fit.ratio))
 
 
 def _candidate(runs: Runs, fit: Fit) -> Candidate:
@@ -78,7 +85,7 @@ def _refitted(fit: Fit, gp: GaussianProcess, ratio: float) -> Fit:
     return start.converged(effort().smoothing_iterations)
 
 
-def _likeliest_ratio(model: Narx) -> float:
+def _likeliest_ratio(model: LearnedDynamics) -> float:
     return float((model.process / model.sensor).log().mean().exp())
 
 
@@ -119,7 +126,7 @@ def _nonlinear(runs: Runs, linear: Candidate, most_centres: int) -> Iterator[Can
         ratio = _likeliest_ratio(likely.model)
 
 
-def _one_step(runs: Runs, dynamics: GPDynamics) -> Candidate:
+def _one_step(runs: Runs, dynamics: GPLaw) -> Candidate:
     """The GP of single steps, which can afford more centres."""
     model, series, gp = Narx.of(dynamics), runs.series, dynamics.gp
     changes = series.readings.roll(-1, 0) - series.readings
@@ -127,17 +134,17 @@ def _one_step(runs: Runs, dynamics: GPDynamics) -> Candidate:
     used, by_fold = steps_used(model.lags, series), []
     for block in torch.arange(len(used), device=used.device).tensor_split(FOLDS):
         rest = used.index_fill(0, block, False)
-        by_fold.append(gp.given(inputs[rest], targets[rest]).factors[1][..., 0])
+        by_fold.append(gp.given(inputs[rest], targets[rest]).weights)
     return _scored(runs, model, torch.stack(by_fold))
 
 
-def _runs(series: Series) -> Runs:
+def runs_in(series: Series) -> Runs:
     entries = CHOICE_ENTRIES // series.readings.shape[1]
     return Runs.of(series.at_most(max(entries, FEWEST_CHOICE_ROWS)), FOLDS)
 
 
 def can_test(lags: Lags, series: Series) -> bool:
-    return bool(steps_used(lags, series).sum() >= FEWEST_STEPS and _runs(series).counted.any())
+    return bool(steps_used(lags, series).sum() >= FEWEST_STEPS and runs_in(series).counted.any())
 
 
 def _finalists(linear: list[Candidate]) -> list[int]:
@@ -154,12 +161,6 @@ def _finalists(linear: list[Candidate]) -> list[int]:
     return sorted({0, *helpful[:1], *ranked[:FINALISTS], *straight[:1]})
 
 
-def _with_variants(model: Narx, by_fold: Weights) -> Narx:
-    # A jackknife's estimates lie closer together than estimates from new data would.
-    offsets = (by_fold - by_fold.mean(0)) * (FOLDS - 1) ** 0.5
-    return replace(model, variants=model.gp.factors[1][..., 0] + offsets)
-
-
 def choose(
     tried: Callable[[Series], Iterable[Lags]],
     series: Series,
@@ -167,7 +168,7 @@ def choose(
     one_step: GPDynamics | None = None,
 ) -> Chosen:
     """The simplest of the structures that predicts about as well as any. The first is favoured."""
-    runs = _runs(series)
+    runs = runs_in(series)
     linear = [_linear(runs, lags) for lags in tried(runs.series)]
     bests, many = [], series.readings.shape[1] > FEW_READINGS
     for index in _finalists(linear):
@@ -181,21 +182,25 @@ def choose(
     best = _simplest_good(
         [bests[0], _simplest_good(bests[1:] or bests, STRUCTURE_GAIN)], FIRST_GAIN
     )
+    model = best.model
+    assert isinstance(model, Narx)
+    best = best._replace(model=(model := with_posterior(model, runs.series)))
     if best.fit is not None and runs.series is not series:
-        fit = refit(best.model, series)
-        model = _with_variants(as_model(fit), fit.weights_without(FOLDS))
-    else:
-        model = _with_variants(best.model, best.by_fold)
+        model = with_posterior(as_model(refit(model, series)), series)
     return Chosen(model, runs, best, _best_straight(linear))
 
 
-def tested(model: Narx, series: Series, rivals: Callable[[Series], Iterable[Lags]]) -> Chosen:
+def tested(
+    model: LearnedDynamics, series: Series, rivals: Callable[[Series], Iterable[Lags]]
+) -> Chosen:
     """A model that is already chosen, beside the best linear law of these structures."""
-    runs = _runs(series)
-    if model.ratio is None:
-        best = _one_step(runs, GPDynamics(model.lags.encoding, model.gp))
+    runs = runs_in(series)
+    if isinstance(model, Narx) and model.ratio is not None:
+        fit = refit(model, runs.series)
+        refitted = with_posterior(as_model(fit), runs.series)
+        best = _scored(runs, refitted, fit.weights_without(FOLDS), fit)
     else:
-        best = _candidate(runs, refit(model, runs.series))
+        best = _one_step(runs, model) if isinstance(model, GPLaw) else _scored(runs, model, None)
     linear = [_linear(runs, lags) for lags in rivals(runs.series)]
     return Chosen(model, runs, best, _best_straight(linear))
 
@@ -204,7 +209,7 @@ def refit(model: Narx, series: Series) -> Fit:
     """On other rows, with the same structure and prior."""
     lags, like = model.lags, model.gp
     assert model.ratio is not None
-    start = linear_fit(lags, series.at_most(MOST_ENTRIES // (lags.readings**2 * len(like.inputs))))
+    start = linear_fit(lags, affordable(model, series))
     if like.prior.signal.max() <= NO_SIGNAL:
         return _refitted(start, start.gp, model.ratio)
     prior = replace(

@@ -1,4 +1,4 @@
-"""Fitting a model's law and the true readings together.
+"""Fitting a model's law and the true readings together: regression with errors in variables.
 
 The readings y are the true ones x plus noise of variance R, and each step of x misses the law by
 noise of variance Q. Linearised about x, the steps' errors have the covariance Q + B R B', which is
@@ -17,10 +17,10 @@ from scipy.linalg import lapack
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchkrl.gp.regression import GaussianProcess
+from torchkrl.gp.regression import GaussianProcess, Weights
 from torchkrl.models.gp_dynamics import unless_rare
+from torchkrl.models.learned import LearnedDynamics
 from torchkrl.models.memory.lags import Lags
-from torchkrl.models.memory.narx import Narx, Weights
 from torchkrl.models.memory.series import Series
 
 Signals = Float[Tensor, "row reading"]
@@ -123,7 +123,7 @@ class Fit:
         series: Series,
         gp: GaussianProcess,
         estimate: Estimate,
-        ratio: float,
+        ratio: float | Float[Tensor, "reading"],
         used: Bool[Tensor, "row"],
     ) -> None:
         self.lags, self.series, self.gp, self.estimate = lags, series, gp, estimate
@@ -159,6 +159,15 @@ class Fit:
     @cached_property
     def weights(self) -> Float[Tensor, "reading centre"]:
         return self._weights(self.coefficients)
+
+    def root(self) -> Float[Tensor, "reading centre normal"]:
+        """A square root of the weights' posterior covariance."""
+        size, centres = self.lags.readings, len(self.gp.inputs)
+        # Where the data is exact, rounding can leave this matrix indefinite.
+        values, vectors = torch.linalg.eigh(self.gram[:-1, :-1].nan_to_num(0, 0, 0))
+        root = (vectors * (1 + values.clamp(min=0)).rsqrt()).unflatten(0, (size, -1))[:, :centres]
+        square = torch.linalg.qr(root.flatten(0, 1).T, "r").R.T.unflatten(0, (size, centres))
+        return torch.linalg.solve_triangular(self.gp.kernel_factor().mT, square, upper=True)
 
     def weights_without(self, folds: int) -> Weights:
         """With each of so many blocks of time left out, by one Newton step from the whole fit."""
@@ -204,7 +213,7 @@ class Fit:
         lags, gp = self.lags, self.gp
         readings = self.errors.true_readings(self.factor, self.innovations, self.sensor)
         states, actions = lags.along(self.series._replace(readings=readings))
-        slopes = gp.mean_and_slopes(lags.regressors(states, actions), self.weights[None])[1]
+        slopes = gp.varied(self.weights[None]).mean_and_slopes(lags.regressors(states, actions))[1]
         least = LEAST_NOISE * gp.target_scale.square() + 1e-100
         noise = (self.estimate.noise * self.misfit).maximum(least)
         return Estimate(readings, lags.by_state(states, slopes)[..., : lags.measured], noise)
@@ -247,12 +256,12 @@ def steps_used(lags: Lags, series: Series, first: int = 0) -> Bool[Tensor, "row"
     return (series.age >= max(lags.rows, first)) & (series.left > 0) & unless_rare(~bounded)
 
 
-def smoothed(model: Narx, series: Series) -> Series:
+def smoothed(model: LearnedDynamics, series: Series) -> Series:
     """With the likeliest true readings in place of the measured ones."""
     lags, true, used = model.lags, series, steps_used(model.lags, series)
-    least = LEAST_NOISE * model.gp.target_scale.square() + 1e-100
+    least = LEAST_NOISE * model.typical_change.square() + 1e-100
     for _ in range(SMOOTHINGS):
-        change, slopes = model.change(*lags.along(true))
+        change, slopes = model.change_and_slopes(*lags.along(true))
         estimate = Estimate(true.readings, slopes[..., : lags.measured], model.sensor)
         errors = Errors(lags, series, estimate, used)
         factor = errors.factor(model.process + least, model.sensor)

@@ -1,1 +1,1 @@
-"""Following a setpoint: predictive control with a load estimate, its tuning, and its report."""
+"""Following setpoints: offset-free predictive control with move blocking."""

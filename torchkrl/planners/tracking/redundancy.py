@@ -6,34 +6,25 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from torchkrl.models.memory.free_run import step_responses, stepped_effects
-from torchkrl.models.memory.narx import Narx
-from torchkrl.spaces import embedded_dims
+from torchkrl.models.learned import LearnedDynamics
+from torchkrl.models.memory.free_run import drawn_step_responses, stepped_effects
+from torchkrl.objectives.tracking import TrackingObjective
 
 Gains = Float[Tensor, "model step reading action"]
 
 # An action has no effect unless, less two standard errors, it has this share of the strongest's.
 LEAST_EFFECT = 0.02
+# From the posterior, for that error.
+DRAWS = 16
 # An action takes part in a trade if it gives at least this share of the largest contribution.
 LEAST_PART = 1 / 3
 
 
-def _mean_observation(model: Narx) -> Float[Tensor, "observed"]:
-    """Of the data, with any angle at zero."""
-    lags, mean = model.lags, model.gp.input_mean
-    angles, readings = lags.encoding.space.angles, mean.new_zeros(lags.readings)
-    lines = embedded_dims(lags.readings, angles)[: lags.readings - len(angles)]
-    readings[lines] = mean[: len(lines)]
-    inputs = mean[-len(lags.tapped) :][: len(lags.dead_times)]
-    return torch.cat([readings, inputs[lags.encoding.actions.size :]])
-
-
-def action_gains(model: Narx, steps: int) -> Gains:
-    """The response to each effect's whole range, in the model and then in each of its variants."""
-    low, high = model.lags.encoding.actions.bounds(model.sensor.device)
-    seen, (up, down) = _mean_observation(model), stepped_effects(model).diagonal(0, 1, 2)
-    each = [None, *(() if model.variants is None else model.variants)]
-    responses = torch.stack([step_responses(model, seen, steps, weights) for weights in each])
+def action_gains(model: LearnedDynamics, seen: Float[Tensor, "observed"], steps: int) -> Gains:
+    """The response to each effect's whole range, in the model's mean and then in some draws."""
+    low, high = model.encoding.actions.bounds(seen.device)
+    up, down = stepped_effects(model).diagonal(0, 1, 2)
+    responses = drawn_step_responses(model, seen, steps, model.normals(DRAWS))
     return (responses[:, 0] - responses[:, 1]).permute(0, 2, 3, 1) * (high - low) / (up - down)
 
 
@@ -65,6 +56,23 @@ def trades(
             move[some] = parts / sizes[some]
             found.append(move[None] / move.norm())
     return torch.cat(found)
+
+
+def spare_actions(
+    model: LearnedDynamics,
+    objective: TrackingObjective,
+    seen: Float[Tensor, "observed"],
+    steps: int,
+) -> tuple[Bool[Tensor, "action"], Float[Tensor, "trade action"]]:
+    """Those that are `ineffective`, and the `trades` among the others."""
+    if len(none := 0 * model.typical_actions) == 1:
+        return none.bool(), none[None][:0]
+    gains, tracked = (
+        action_gains(model, seen, steps) / objective.reward.spread[:, None],
+        objective.reward.weights.any(0),
+    )
+    held = ineffective(gains, tracked, objective.limits.limited)
+    return held, trades(gains[0, -1, tracked], held)
 
 
 def cancelled(

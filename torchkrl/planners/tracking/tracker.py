@@ -1,116 +1,99 @@
-"""The tracking planner: from an estimated state, a load and a setpoint to the next action."""
+"""The tracking planner: from an estimated state, a load and setpoints to the next action."""
 
+import math
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
+from torch.nn.functional import pad
 
-from torchkrl.dynamics import Controls, States
-from torchkrl.models.memory.curve import Curve
-from torchkrl.models.memory.kalman import Belief
-from torchkrl.models.memory.narx import Narx
-from torchkrl.models.memory.priors import NO_SIGNAL
-from torchkrl.planners.tracking import redundancy
-from torchkrl.planners.trajectory.expansion import Expansion
+from torchkrl.components import is_built_in
+from torchkrl.dynamics import Controls, Numbers, States
+from torchkrl.errors import InputError
+from torchkrl.gp.regression import Normals
+from torchkrl.models.kalman import Filtered
+from torchkrl.models.learned import LearnedDynamics
+from torchkrl.models.tables import Law, Scratch, law_of, own_law, state_origin
+from torchkrl.objectives.limits import DEVIATIONS, WIDEST_MARGIN, at_stages
+from torchkrl.objectives.tracking import SMALL_ERROR, SMALL_MOVE, TrackingObjective
+from torchkrl.planners.base import MDP, Planner, PlannerState
+from torchkrl.planners.tracking import blocking
+from torchkrl.planners.tracking.own_cost import own_cost
+from torchkrl.planners.tracking.tables import Memory, Problem, Programme, Work, memory_sizes
 from torchkrl.records import record
-from torchkrl.spaces import Space, as_array, embedded_dims, wrap_axes
+from torchkrl.spaces import Space, as_array, as_tables
 
-Readings = Float[Tensor, "point reading"]
-
-# Each block of the plan is about this much longer than the last, and there are at most so many.
-GROWTH, MOST_BLOCKS = 1.7, 8
+# Readings this share of their range beyond those seen are far from the data.
+MARGIN = 1.0
+# To keep the arithmetic sound, readings count up to so many ranges beyond that. Setpoints count
+# half as far, so that feedback never ends.
+FARTHEST = 1000.0
 # A setpoint is out of reach if the plant must stay this share of its spread away, beyond its noise.
 OUT_OF_REACH = 0.03
 # Where a curve is flatter than this, a move of the action is taken to have this much effect.
 LEAST_SLOPE = 0.2
-# Each linearises the law and the cost anew. Later steps go on from where these end.
-ITERATIONS = 2
-
-
-class Decision(NamedTuple):
-    """`plan` holds each block's effects as shares of their ranges, and `rest` is the best
-    equilibrium: readings, and then such shares."""
-
-    actions: Controls
-    plan: Float[Tensor, "point entry"]
-    rest: Float[Tensor, "point reading_and_action"]
-    unreachable: Bool[Tensor, "point"]
-    path: Float[Tensor, "point step reading"]
-
-
-def _interpolated(points: np.ndarray, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
-    return np.stack([np.interp(points[..., i], xs[i], ys[i]) for i in range(len(xs))], -1)
-
-
-def law_of(model: Narx) -> Any:
-    """As arrays, for a compiled solver."""
-    from torchkrl.planners.tracking import numba_solver as solver
-
-    gp, lags = model.gp, model.lags
-    law, angles, count = Expansion.of_mean(gp), lags.encoding.space.angles, len(lags.dead_times)
-    centres = len(law.centres) * bool(gp.prior.signal.max() > NO_SIGNAL)
-    trend = torch.cat([law.forms[:, 0, :1], 2 * law.forms[:, 0, 1:]], 1)
-    shapes = law.centres[:centres].T, law.precisions, law.weights[:, :centres], trend
-    sources = [*embedded_dims(lags.readings, angles), *range(lags.readings, lags.uncertain)]
-    functions, lines = np.full(len(sources), solver.STRAIGHT), lags.readings - len(angles)
-    functions[lines : lags.readings] = solver.COSINE
-    functions[lags.readings : lags.readings + len(angles)] = solver.SINE
-    delays, inputs = np.divmod(lags.tapped, count)
-    numbers: list[Any] = [*map(as_array, (law.mean, law.scale, *shapes)), np.array(sources)]
-    numbers += [functions, inputs, delays, np.array(lags.poles, float), lags.measured, count]
-    return solver.Law(*numbers)
+# An applied action was put there by someone else if it is this share of its range from ours.
+OVERRIDDEN = 0.02
+# Beside a unit penalty on errors: that on passing a limit, and on an action that others cancel.
+SOFT, OPPOSED = 100.0, 30.0
 
 
 @record("tracker")
-class Tracker:
-    """Minimises squared errors, in units of `spread`, plus `move_weight` times squared moves.
+class Tracker(Planner):
+    """Offset-free predictive control of a `TrackingObjective`. Its state is a `Memory`.
 
     Attributes:
-        weights: of each reading's error. A free one has 0.
-        limits: that a plan keeps the readings within.
-        max_move: of each action in a step.
-        firmness: of the limits at each step of a plan, up to 1.
-        held: the actions with no effect, whose `max_move` is then 0.
-        trades: see `redundancy.trades`. Both follow from the model unless they are given.
+        known: the observations that are not far from the data.
+        sensor: the variance of the sensors' noise that it was designed for.
+        scenarios, noise_variance: see uncertainty.py.
+        held: the actions with no effect, which it leaves where they are.
+        trades: see `redundancy.trades`.
+        blocks, samples, newton_steps: the most of each, which are fewer on a chip.
+        iterations: each linearises the law and the cost anew. Later steps go on from their plan.
     """
 
-    model: Narx
+    mdp: MDP
+    known: Space
     horizon: int
-    spread: Float[Tensor, "reading"]
-    weights: Float[Tensor, "reading"]
-    limits: Space
-    max_move: Float[Tensor, "action"]
-    move_weight: Float[Tensor, "*point"]
-    firmness: Float[Tensor, "step reading"]
-    blocks: int = MOST_BLOCKS
-    held: Bool[Tensor, "action"] = None  # type: ignore[assignment]
-    trades: Float[Tensor, "trade action"] = None  # type: ignore[assignment]
+    sensor: Float[Tensor, "reading"]
+    scenarios: Normals
+    noise_variance: Float[Tensor, "reading"]
+    held: Bool[Tensor, "action"]
+    trades: Float[Tensor, "trade action"]
+    blocks: int = 8
+    samples: int = 32
+    newton_steps: int = 30
+    iterations: int = 2
 
-    def __post_init__(self) -> None:
-        if self.held is not None:
-            return
-        held, trades = self.max_move < 0, self.max_move.new_zeros(0, len(self.max_move))
-        if len(held) > 1:
-            gains = redundancy.action_gains(self.model, self.horizon) / self.spread[:, None]
-            limited = torch.stack(self.limits.bounds(held.device)).isfinite().any(0)
-            held = redundancy.ineffective(gains, self.weights > 0, limited)
-            trades = redundancy.trades(gains[0, -1, self.weights > 0], held)
-        vars(self).update(held=held, trades=trades, max_move=self.max_move.masked_fill(held, 0))
+    @property
+    def model(self) -> LearnedDynamics:
+        assert isinstance(self.mdp.dynamics, LearnedDynamics)
+        return self.mdp.dynamics
 
-    @cached_property
-    def ends(self) -> np.ndarray:
-        """Of the blocks. Actions that the dead time keeps from acting are not planned."""
-        last = max((self.horizon - max(self.model.lags.dead_times)) // 2, 1)
-        count = min(int(np.log(last) / np.log(GROWTH)) + 1, self.blocks - 1)
-        ends = np.maximum(np.geomspace(1, last, count).round(), np.arange(count) + 1)
-        return np.append(ends[ends < self.horizon], self.horizon).astype(np.int64)
+    @property
+    def objective(self) -> TrackingObjective:
+        assert isinstance(self.mdp.objective, TrackingObjective)
+        return self.mdp.objective
 
     @cached_property
-    def bounds(self) -> tuple[Tensor, Tensor]:
-        return self.model.lags.encoding.actions.bounds(self.spread.device)
+    def bounds(self) -> tuple[Float[Tensor, "action"], Float[Tensor, "action"]]:
+        return self.model.encoding.actions.bounds(self.held.device)
+
+    @cached_property
+    def max_move(self) -> Float[Tensor, "action"]:
+        return self.objective.max_move.masked_fill(self.held, 0)
+
+    def shares(self, actions: Controls) -> Controls:
+        """Of the ranges of their effects."""
+        low, high = self.bounds
+        return (self.model.effects(actions) - low) / (high - low)
+
+    def actions(self, shares: Controls) -> Controls:
+        low, high = self.bounds
+        return self.model.actions_for(low.lerp(high, shares)).clamp(low, high)
 
     @cached_property
     def idle(self) -> Float[Tensor, "action"]:
@@ -118,132 +101,214 @@ class Tracker:
         return self.shares((0 * self.bounds[0]).clamp(*self.bounds))
 
     @cached_property
-    def first_guess(self) -> Float[Tensor, "action"]:
-        """Of the shares in force when nobody has said. Actions that are to spare are off."""
-        typical = self.shares(self.model.lags.causes(self.model.typical_actions))
-        return self.idle.where(self.held | (self.trades != 0).any(0), typical)
+    def _box(self) -> tuple[Float[Tensor, "observed"], Float[Tensor, "observed"]]:
+        return self.known.bounds(self.held.device)
 
     @cached_property
-    def aims(self) -> tuple[Tensor, Tensor]:
-        """The bounds of setpoints. On a limit itself, noise would keep pushing the plant away."""
-        least, most = self.limits.bounds(self.spread.device)
-        margin = self.model.sensor.sqrt().minimum((most - least) / 4)
-        return least + margin, most - margin
+    def origin(self) -> Float[Tensor, "observed"]:
+        """The middle of the data, as a float32 holds it. An angle's is zero."""
+        return (sum(self._box) / 2).float().double().nan_to_num(0, 0, 0)  # type: ignore[union-attr]
 
     @cached_property
-    def arrays(self) -> tuple[Any, Any]:
-        """The law and the goal, for the compiled solver."""
-        from torchkrl.planners.tracking import numba_solver as solver
+    def data_range(self) -> Float[Tensor, "reading"]:
+        """An angle's is infinite."""
+        low, high = self._box
+        return ((high - low) / (1 + 2 * MARGIN))[: self.model.readings].clamp(min=1e-100)
 
-        scale, (low, high) = self.model.gp.target_scale, self.bounds
-        by_reading = self.spread, self.weights, *self.limits.bounds(low.device)
-        arrays = map(
-            as_array, (low, high - low, *by_reading, scale.where(scale > 0, 1.0), self.firmness)
+    @cached_property
+    def observation_bounds(self) -> tuple[Float[Tensor, "observed"], Float[Tensor, "observed"]]:
+        """Past `known`, the load estimate takes over from the model of a disturbance."""
+        reach = pad(FARTHEST * self.data_range, (0, self.known.size - self.model.readings))
+        return self._box[0] - reach, self._box[1] + reach
+
+    @cached_property
+    def setpoint_bounds(self) -> tuple[Float[Tensor, "reading"], Float[Tensor, "reading"]]:
+        low, high = (end[: self.model.readings] for end in self._box)
+        return low - FARTHEST / 2 * self.data_range, high + FARTHEST / 2 * self.data_range
+
+    @cached_property
+    def law(self) -> Law:
+        return law_of(self.model, self.origin, self.scenarios)
+
+    @cached_property
+    def problem(self) -> Problem:
+        model, goal, device = self.model, self.objective, self.held.device
+        setpoints, limits, origin = goal.reward, goal.limits, self.origin[: model.readings]
+        first = setpoints.first if setpoints.first is not None else origin[None]
+        stages = torch.arange(
+            max(map(len, (first, setpoints.weights, limits.low, limits.high))), device=device
         )
-        goal: list[Any] = [self.ends, *arrays, *map(as_array, (self.idle, self.trades)), ITERATIONS]
-        return law_of(self.model), solver.Goal(*goal)
+        low, high = limits.tightened(0 * origin, stages)
+        dead_times = model.dead_times[: len(self.held)]
+        steps = blocking.blocks(self.horizon, max(model.dead_times), self.blocks)
+        steps |= blocking.samples(
+            self.horizon, min(dead_times), None if goal.cost else self.samples
+        )
+        limited = limits.limited.nonzero()[:, 0]
+        typical = self.shares(model.actions_for(model.typical_actions))
+        return as_tables(
+            Problem,
+            **steps,
+            iterations=self.iterations,
+            newton_steps=self.newton_steps,
+            outputs_outnumber=len(setpoints.outputs) > (~self.held).sum(),
+            outputs=setpoints.outputs,
+            spread=setpoints.spread,
+            error_weights=at_stages(setpoints.weights, stages),
+            setpoint_low=self.setpoint_bounds[0] - origin,
+            setpoint_high=self.setpoint_bounds[1] - origin,
+            tolerance=OUT_OF_REACH * setpoints.spread + 2 * self.sensor.sqrt(),
+            small_error=SMALL_ERROR,
+            small_move=SMALL_MOVE,
+            move_weight=float(goal.move_weight),
+            least_slope=LEAST_SLOPE,
+            max_move=self.max_move * (1 - 1e-6),  # So that a float's rounding cannot pass it.
+            options=np.array(model.encoding.actions.choices or (), float).reshape(
+                -1, len(self.held)
+            ),
+            limited=limited,
+            limit_low=low - origin,
+            limit_high=high - origin,
+            limit_scales=np.sqrt(SOFT * steps["sample_weights"])[:, None]
+            / as_array(setpoints.spread[limited]),
+            noise_variance=self.noise_variance,
+            deviations=DEVIATIONS,
+            widest_margin=WIDEST_MARGIN,
+            soft=SOFT,
+            trades=self.trades,
+            idle_share=self.idle,
+            # Of the shares in force when nobody has said. Actions that are to spare are off.
+            first_guess=self.idle.where(self.held | (self.trades != 0).any(0), typical),
+            opposed=OPPOSED,
+            overridden=OVERRIDDEN,
+        )
+
+    def scratch(self) -> tuple[Scratch, Work, Programme]:
+        """New space for the compiled code to work in."""
+        law, problem = self.law, self.problem
+        unknowns, rows = len(problem.ramps) * law.effects, problem.limit_scales.size
+        directions = max(unknowns, law.uncertain + law.readings)
+        return Scratch.of(law, directions), Work.of(law, problem), Programme.of(unknowns, rows)
 
     @cached_property
-    def shifted(self) -> np.ndarray:
-        """The block of the last plan that each block starts in, one step on."""
-        starts = np.append(0, self.ends[:-1])
-        return np.searchsorted(self.ends, starts + 1, "right").clip(max=len(starts) - 1)
+    def _ends(self) -> list[int]:
+        return np.cumsum(memory_sizes(self.law, self.problem)).tolist()
 
-    @cached_property
-    def _numbers(self) -> list[np.ndarray]:
-        """The curves' knots and values, the largest moves, their weight, and `aims`."""
-        curve = self.model.lags.curve or Curve(torch.stack(self.bounds, 1))
-        parts = curve.knots, curve.values, self.max_move, self.move_weight[..., None], *self.aims
-        return list(map(as_array, parts))
+    def memory(self, state: Any) -> Any:
+        """A `Memory` of views of the state's last axis, for a tensor or an array."""
+        return Memory(
+            *(state[..., a:b] for a, b in zip([0, *self._ends], self._ends, strict=False))
+        )
 
-    def effects(self, actions: np.ndarray) -> np.ndarray:
+    def is_compilable(self) -> bool:
+        """Whether it runs with no call back into Python."""
+        parts = self, self.objective, self.objective.reward
         return (
-            actions if self.model.lags.curve is None else _interpolated(actions, *self._numbers[:2])
+            all(map(is_built_in, parts)) and self.model.is_compilable() and not self.objective.cost
         )
 
-    def shares(self, actions: Controls) -> Controls:
-        low, high = self.bounds
-        return (self.model.lags.effects(actions) - low) / (high - low)
+    def _planned(
+        self, state: PlannerState, states: States, found: Float[Tensor, "point kind reading"]
+    ) -> PlannerState:
+        """After `plan_once` for each point, joined to any parts of the user's own."""
+        from torchkrl.numba_callback import callback
+        from torchkrl.planners.tracking.numba_tracker import plan_once
 
-    def actions(self, shares: Controls) -> Controls:
-        low, high = self.bounds
-        return self.model.lags.causes(low.lerp(high, shares)).clamp(low, high)
-
-    def holding(self, states: States) -> Controls:
-        """The actions that come nearest to holding the readings of these states."""
-        from torchkrl.planners.tracking import numba_solver as solver
-
-        (law, goal), size = self.arrays, len(self.spread)
-        rests = as_array(torch.cat([states[:, :size], self.first_guess.expand(len(states), -1)], 1))
-        readings, free = rests[:, :size].copy(), np.full(size, np.inf)
-        goal = goal._replace(least=-free, most=free, iterations=3 * goal.iterations)
-        solver.equilibria(law, goal, as_array(states), 0 * readings, readings, np.ones(size), rests)
-        shares = states.new_tensor(rests[:, size:]).nan_to_num(0.5)
-        return self.actions(self.first_guess.where(self.held, shares))
-
-    def _towards(self, shares: np.ndarray, preferred: np.ndarray) -> np.ndarray:
-        """A little nearer to the preferred shares, by trades that make no actions cancel."""
-        now, wanted, idle, trades = map(
-            torch.from_numpy, (shares, preferred, self.arrays[1].idle, self.arrays[1].trades)
+        (scratch, work, programme), model, cost = self.scratch(), self.model, self.objective.cost
+        law = None if model.is_compilable() else own_law(model, self.origin, scratch)
+        rows, states, origin = (
+            as_array(state),
+            states - self._state_origin,
+            self.origin[: model.readings],
         )
-        for trade in trades:
-            move = ((wanted - now) @ trade)[:, None] * trade / self.horizon
-            room = ((1 - now).where(move > 0, now) / move.abs()).where(move != 0, 1.0)
-            moved = now + move * room.amin(1, keepdim=True).clamp(0, 1)
-            now = moved.where(redundancy.cancelled(moved - idle, trade) == 0, now)
-        return now.numpy()
-
-    def decide(
-        self,
-        belief: Belief,
-        setpoints: Readings,
-        last: Controls,
-        plan: Tensor,
-        rest: Tensor,
-        preferred: Controls,
-    ) -> Decision:
-        """From the `last` actions, and the plan and the equilibrium of the step before.
-
-        Where the outputs leave the actions free, they return to those that are `preferred`.
-        """
-        from torchkrl.planners.tracking import numba_solver as solver
-
-        # In NumPy, since torch's overhead on arrays this small would be most of a step's time.
-        (law, goal), lags = self.arrays, self.model.lags
-        (knots, values, max_move, move_weight, *aims), low, size = (
-            self._numbers,
-            goal.low,
-            lags.readings,
-        )
-        if angles := lags.encoding.space.angles:
-            setpoints = belief.states[:, :size] + wrap_axes(
-                setpoints - belief.states[:, :size], angles
+        for row, x, seen, own in zip(
+            rows, *map(as_array, (states, model.seen(states), found)), strict=True
+        ):
+            memory, work.seen[:] = self.memory(row), seen
+            term = (
+                None
+                if cost is None
+                else own_cost(cost, self.problem, origin, x, memory.plan, work, programme)
             )
-        states, loads, asked, rests, before = map(as_array, (*belief[:2], setpoints, rest, last))
-        least, most = ((before + move).clip(low, knots[:, -1]) for move in (-max_move, max_move))
-        segments = (before[..., None] > knots[:, 1:-1]).sum(2)
-        slopes = (np.diff(values) / np.diff(knots))[range(len(low)), segments].clip(LEAST_SLOPE)
-        shares = (self.effects(np.array([before, least, most])) - low) / goal.span
-        if len(goal.trades):  # Moves count from there, so the return costs no error.
-            shares[0] = self._towards(shares[0], as_array(self.shares(preferred)))
-        moves = np.stack([*shares, max_move * slopes / goal.span, move_weight / slopes**2], 2)
-        wanted = asked.clip(*aims)
-        plans = as_array(plan).reshape(len(plan), len(self.ends), -1)[:, self.shifted]
-        plans = np.ascontiguousarray(plans).reshape(len(plan), -1)
-        paths = solver.optimise(law, goal, states, loads, wanted, moves, plans)
-        drifts = solver.equilibria(law, goal, states, loads, wanted, goal.weights, rests)
-        lost = ~np.isfinite(rests).all(1, keepdims=True)
-        rests = np.where(lost, np.hstack([wanted, plans[:, : len(low)]]), rests)
-
-        # A noisy load estimate can spoil either test, but seldom both.
-        misses = np.abs(np.stack([rests[:, :size], paths[:, -1]]) - asked) > self.tolerance
-        short, still = (misses & (goal.weights > 0)).any(2)
-        unreachable = (short | (drifts > OUT_OF_REACH)) & still
-        effects = low + goal.span * plans[:, : len(low)]
-        actions = _interpolated(effects, values, knots).clip(least, most)
-        parts = actions, plans, rests, unreachable, paths
-        return Decision(*(torch.as_tensor(part, device=last.device) for part in parts))
+            with callback(law) as law_address, callback(term) as term_address:
+                tables = (
+                    self.law._replace(own_law=law_address),
+                    self.problem._replace(own_cost=term_address),
+                )
+                plan_once(*tables, x, own, memory, scratch, work, programme)
+        return state.new_tensor(rows)
 
     @cached_property
-    def tolerance(self) -> np.ndarray:
-        return as_array(OUT_OF_REACH * self.spread + 2 * self.model.sensor.sqrt())
+    def _state_origin(self) -> Float[Tensor, "state"]:
+        return state_origin(self.model, self.origin)
+
+    def first_state(self, points: int) -> PlannerState:
+        """Before it has taken over: with the first setpoints, and nothing else."""
+        state, first = self.origin.new_zeros(points, self._ends[-1]), self.objective.reward.first
+        return state if first is None else self.aimed(state, first.expand(points, -1, -1))
+
+    def initial_state(self, states: States) -> PlannerState:
+        return self.take_over(states, states[:, :0], self.first_state(len(states)))[1]
+
+    def take_over(
+        self, states: States, effects: Controls, state: PlannerState
+    ) -> tuple[Controls, PlannerState]:
+        state = self._planned(state, states, states.new_zeros(len(states), 0, 0))
+        return self.model.effects(self.memory(state).action), state
+
+    def holding(self, seen: States) -> Controls:
+        """The actions that come nearest to holding these observations."""
+        return self.memory(self.initial_state(self.model.at_rest(seen))).action
+
+    def decide(self, filtered: Filtered, state: PlannerState) -> tuple[Controls, PlannerState]:
+        state = self._planned(state, filtered.states, torch.stack(filtered[1:], 1))
+        return self.memory(state).action.clone(), state
+
+    def act(self, states: States, state: PlannerState) -> tuple[Controls, PlannerState]:
+        actions, state = self.decide(Filtered.exactly(states, self.model.readings), state)
+        return self.model.effects(actions), state
+
+    def applied(self, state: PlannerState, actions: Controls) -> PlannerState:
+        memory, (low, high) = self.memory(state := state.clone()), self.bounds
+        put = (actions - memory.action).abs() > OVERRIDDEN * (high - low)
+        memory.command[:] = memory.command.where(actions == memory.action, actions)
+        memory.preferred[:] = actions.where(put, memory.preferred)
+        memory.action[:], memory.action_known[:] = actions, 1.0
+        return state
+
+    def aimed(
+        self, state: PlannerState, setpoints: Float[Tensor, "point *stage output"]
+    ) -> PlannerState:
+        memory, outputs = self.memory(state := state.clone()), self.objective.reward.outputs
+        stages = torch.arange(len(self.problem.error_weights), device=state.device)
+        given = (setpoints - self.origin[outputs]).reshape(len(state), -1, len(outputs))
+        memory.setpoint[:] = at_stages(given.transpose(0, 1), stages).transpose(0, 1).flatten(1)
+        memory.aimed[:] = 1.0
+        return state
+
+    def is_unreachable(self, state: PlannerState) -> Bool[Tensor, "point"]:
+        return self.memory(state).unreachable[:, 0] > 0
+
+    @cached_property
+    def _reach(self) -> tuple[Float[Tensor, "state"], Float[Tensor, "state"]]:
+        """Bounds for states at rest, whose effects have none."""
+        far = torch.full_like(self.bounds[0], math.inf)[None]
+        low, high = (end.clamp(-1e300, 1e300)[None] for end in self.observation_bounds)
+        return self.model.at_rest(low, -far)[0], self.model.at_rest(high, far)[0]
+
+    def clamped(self, states: States) -> States:
+        """Of states at rest."""
+        return states.clamp(*self._reach)
+
+    def region(self) -> tuple[Space, States]:
+        """Its points only count the model's centres."""
+        return self.known, self.origin.expand(max(self.model.centres, 1), -1)
+
+    def is_outside(self, states: States) -> Bool[Tensor, "point"]:
+        seen = self.model.seen(states)
+        return (seen.clamp(*self._box) != seen).any(1)
+
+    def value(self, states: States) -> Numbers:
+        raise InputError("A controller that follows a setpoint has no value or return to estimate.")
+
+    return_moments = value

@@ -11,9 +11,10 @@ from torch.nn.functional import softplus
 from torchkrl.components import is_built_in
 from torchkrl.dynamics import Controls, Numbers, States
 from torchkrl.envs.rewards import CosineReward, GaussianReward, QuadraticReward, StateReward
+from torchkrl.gp.expansion import Expansion
 from torchkrl.models.encoding import Encoding
+from torchkrl.objectives.cost_term import StateCost
 from torchkrl.objectives.learned_reward import LearnedReward
-from torchkrl.planners.trajectory.expansion import Expansion
 from torchkrl.records import record
 from torchkrl.spaces import embed_angles, embedded_dims, tensor
 
@@ -30,8 +31,10 @@ class Cost:
         terms: quadratic forms g. Where the gain is 0, g is a cost. Where it is negative, g > 0 is
             a failure and costs -gain softplus(g). Otherwise it is a goal, worth gain sigmoid(g).
         walls: bounds on the state, each costing its stiffness times the squared excess. The first
-            stands about the data, and any other at the declared limits.
+            stands about the data. A second stands at the limits, unless each step is given its own.
         unit: the range of the cost over the task, which sets the optimiser's scale.
+        wall_width: how far inside a step's bounds the second wall begins.
+        own: a term of the user's, which serves the torch back end alone.
     """
 
     encoding: Encoding
@@ -42,16 +45,23 @@ class Cost:
     walls: Float[Tensor, "side=2 wall dim"]
     stiffness: Float[Tensor, "wall dim"]
     unit: float
+    wall_width: Float[Tensor, "dim"] | float = 0.0
+    own: StateCost | None = None
 
     @property
     def limits(self) -> Float[Tensor, "wall side=2 dim"]:
         return self.walls[:, 1:].transpose(0, 1)
 
-    def excess(self, states: States) -> Float[Tensor, "point wall dim"]:
-        return states[:, None] - states[:, None].clamp(*self.walls)
+    def excess(
+        self, states: States, limits: Float[Tensor, "side=2 point dim"] | None = None
+    ) -> Float[Tensor, "point wall dim"]:
+        excess = states[:, None] - states[:, None].clamp(*self.walls)
+        if limits is not None and len(self.limits):
+            excess = torch.stack([excess[:, 0], states - states.clamp(*limits)], 1)
+        return excess
 
     def __call__(
-        self, states: States, relaxed: Controls, walls: bool = True
+        self, states: States, relaxed: Controls, walls: bool = True, limits: Tensor | None = None
     ) -> tuple[Numbers, Bool[Tensor, "point"]]:
         """The cost, and whether the state is in a goal."""
         inputs = torch.cat([embed_angles(states, self.encoding.space.angles), relaxed], -1)
@@ -60,8 +70,10 @@ class Cost:
         g, gains = self.terms(inputs), self.gains
         terms = g.where(gains == 0, -gains * softplus(g).where(gains < 0, g.sigmoid()))
         cost = terms.sum(1) - reward.clamp(max=self.cap)
+        if self.own is not None:
+            cost = cost + self.own(states, relaxed)
         if walls:
-            cost = cost + (self.stiffness * self.excess(states).square()).sum((1, 2))
+            cost = cost + (self.stiffness * self.excess(states, limits).square()).sum((1, 2))
         return cost, ((g > 0) & (gains > 0)).any(1)
 
     @classmethod
@@ -103,7 +115,7 @@ def _as_expansion(
     space, (mean, scale) = encoding.space, frame
     dims = embedded_dims(space.size, space.angles)
     if isinstance(reward, LearnedReward):
-        return Expansion.of_mean(reward.gp).rescaled(mean, scale)
+        return reward.expansion().rescaled(mean, scale)
     if not is_built_in(reward):
         return reward
     if isinstance(reward, CosineReward):  # cos = 1 - chord^2 / 2

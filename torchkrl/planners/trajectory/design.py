@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 
 import torch
-from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -12,14 +11,15 @@ from torchkrl.components import is_built_in
 from torchkrl.envs import Transitions
 from torchkrl.envs.rewards import GaussianReward
 from torchkrl.errors import InputError
+from torchkrl.gp.expansion import Expansion
 from torchkrl.models.encoding import Encoding
-from torchkrl.models.gp_dynamics import GPDynamics
-from torchkrl.models.memory.narx import Narx
+from torchkrl.models.learned import LearnedDynamics
 from torchkrl.objectives.learned_reward import LearnedReward
+from torchkrl.objectives.limits import Limits
 from torchkrl.objectives.termination import HalfSpaces, QuadricSet, as_quadric_sets
+from torchkrl.objectives.tracking import TrackingObjective
 from torchkrl.planners.base import MDP
 from torchkrl.planners.trajectory.cost import Cost
-from torchkrl.planners.trajectory.expansion import Expansion
 from torchkrl.planners.trajectory.planner import TrajectoryPlanner
 from torchkrl.planners.trajectory.problem import Problem
 from torchkrl.planners.trajectory.regulator import regulator
@@ -41,11 +41,9 @@ DOMINANCE = 10.0
 PULL = 0.1
 # The first rows show a small corner, in which the reward misleads. So the explorer is driven out.
 EARLY_PULL, EARLY_ROWS = 0.2, 75
-# Reaching a declared limit costs a unit, from a wall this share of the range inside it. A stiffer
-# wall stalls the optimiser, which cannot see one until it has crossed it.
-LIMIT_DEPTH = 0.03
-# Its margin, in standard deviations of the error of this many planning steps.
-LIMIT_DEVIATIONS, LIMIT_STEPS = 3.0, 4
+# A limit's wall rises to a unit of cost over this share of the range. A stiffer one stalls the
+# optimiser, which cannot see a wall until it has crossed it.
+WALL_WIDTH = 0.03
 
 
 def _spreads(space: Space, data: Transitions) -> tuple[Tensor, Tensor]:
@@ -68,8 +66,8 @@ def timing(mdp: MDP, data: Transitions, repeat: int | None, horizon: int | None)
     changes = wrap_axes(mdp.dynamics.move(states, data.actions[-2000:]) - states, space.angles)
     (deviation, span), speed = _spreads(space, data), changes.square().mean(0).sqrt()
     size, dead_time = space.size, 0
-    if isinstance(mdp.dynamics, Narx):  # The rest of its state is inputs.
-        size, dead_time = mdp.dynamics.lags.measured, mdp.dynamics.lags.past
+    if isinstance(model := mdp.dynamics, LearnedDynamics):  # The rest of its state is inputs.
+        size, dead_time = model.readings * (1 + model.order), model.past_inputs
     least, most = (min(max(work // size, HORIZONS[0]), HORIZONS[1]) for work in HORIZON_WORK)
     moves = speed > 1e-6 * span
     moves[size:] = False
@@ -79,16 +77,6 @@ def timing(mdp: MDP, data: Transitions, repeat: int | None, horizon: int | None)
     needed = int((STEP_SHARE * fastest).round().clamp(1, MOST_REPEATS)) if typical > most else 1
     repeat = repeat or needed
     return repeat, horizon or int((typical / repeat).clamp(least, most)) + dead_time // repeat
-
-
-def _margins(mdp: MDP, data: Transitions, repeat: int) -> Float[Tensor, "dim"]:
-    """From the model's variance at the latest states."""
-    variance = mdp.dynamics.predict(data.states[-200:], data.actions[-200:]).variance.mean(0)
-    if isinstance(mdp.dynamics, GPDynamics):
-        variance = variance + 2 * mdp.dynamics.gp.sensor_noise
-    elif isinstance(mdp.dynamics, Narx):
-        variance[: len(mdp.dynamics.sensor)] += 2 * mdp.dynamics.sensor
-    return LIMIT_DEVIATIONS * (LIMIT_STEPS * repeat * variance).sqrt()
 
 
 def _distance_from_data(inputs: Tensor, states: int, weight: float) -> Expansion:
@@ -106,6 +94,7 @@ def _refuse_what_no_cost_holds(mdp: MDP) -> None:
     left_out = [
         *(part for part in (mdp, objective, *learned, *sets) if not is_built_in(part)),
         *(each for each in sets if not isinstance(each, HalfSpaces | QuadricSet)),
+        *([objective] if isinstance(objective, TrackingObjective) else []),
         *([] if mdp.penalty is None else [mdp.penalty]),
     ]
     if left_out:
@@ -126,14 +115,25 @@ def _quadric_sets(mdp: MDP, seen: Tensor, space: Space) -> list[QuadricSet]:
     return sets
 
 
-def _open_at_limits(space: Space, limits: Space) -> Space:
-    """Without the bound on a limit's side. A plan that it stopped would see no need to turn."""
-    low, high = list(space.low), list(space.high)
-    for dim in set(range(limits.size)) - set(space.angles):
-        for bounds, limit, far in ((low, limits.low, -math.inf), (high, limits.high, math.inf)):
-            if math.isfinite(limit[dim]):
-                bounds[dim] = far
-    return replace(space, low=low, high=high)
+def _within_limits(cost: Cost, limits: Limits, span: Tensor, worth: float) -> Cost:
+    """With a wall that is `worth` so much at the limits, and no bound of the space on their side.
+
+    A plan that such a bound stopped would see no need to turn.
+    """
+    space, (least, most) = cost.encoding.space, (limits.low.amax(0), limits.high.amin(0))
+    least, most = (
+        pad(end, (0, space.size - len(end)), value=far)
+        for end, far in ((least, -math.inf), (most, math.inf))
+    )
+    low, high = space.bounds(span.device)
+    straight = span.new_tensor([dim not in space.angles for dim in range(space.size)]).bool()
+    low, high = (
+        low.masked_fill(least.isfinite() & straight, -math.inf),
+        high.masked_fill(most.isfinite() & straight, math.inf),
+    )
+    cost = cost.within(least, most, WALL_WIDTH * span * (cost.unit / worth) ** 0.5)
+    encoding = replace(cost.encoding, space=replace(space, low=low.tolist(), high=high.tolist()))
+    return replace(cost, encoding=encoding, wall_width=WALL_WIDTH * span)
 
 
 def design(
@@ -142,7 +142,6 @@ def design(
     *,
     repeat: int | None = None,
     horizon: int | None = None,
-    limits: Space | None = None,
     curious: bool = False,
 ) -> TrajectoryPlanner:
     """A planner for `mdp`. `data` shows the scales, and where the model can be trusted."""
@@ -196,17 +195,11 @@ def design(
     signed = (low < 0) & (high > 0)
     low, high = low.minimum(-most).where(signed, low), high.maximum(-least).where(signed, high)
     cost = cost.within(low, high, MARGIN * span)
-    if limits is not None:
-        more = (0, space.size - limits.size)
-        least, most = (
-            pad(end, more, value=far)
-            for end, far in zip(limits.bounds(seen.device), (-torch.inf, torch.inf), strict=True)
-        )
-        inset = (_margins(mdp, data, repeat) + LIMIT_DEPTH * span).minimum((most - least) / 4)
+    if objective.limits is not None:
         # A goal that the data never came near is worth far more than the rewards seen.
         worth = max(unit, 1.0) if isinstance(reward, GaussianReward) else unit
-        cost = cost.within(least + inset, most - inset, LIMIT_DEPTH * span * (unit / worth) ** 0.5)
-        cost = replace(cost, encoding=replace(encoding, space=_open_at_limits(space, limits)))
+        cost = _within_limits(cost, objective.limits, span, worth)
+    cost = replace(cost, own=objective.cost)
 
     costs = cost(data.states, encoding.of_actions(data.actions))[0]
     best = -torch.inf if lost or max(gains, default=0) > 0 else float(costs.min())

@@ -5,13 +5,12 @@ import torch
 from torch.nn.functional import pad
 
 from torchkrl.dynamics import Numbers, States
-from torchkrl.models.gp_dynamics import GPDynamics
-from torchkrl.models.memory.narx import Narx
+from torchkrl.gp.expansion import Expansion
+from torchkrl.models.expansion import change_of
+from torchkrl.models.gp_law import GPLaw
 from torchkrl.planners.trajectory import numba_ilqr as ilqr
 from torchkrl.planners.trajectory import problem as constants
-from torchkrl.planners.trajectory.changes import change_of
-from torchkrl.planners.trajectory.expansion import Expansion
-from torchkrl.planners.trajectory.problem import Plan, Problem
+from torchkrl.planners.trajectory.problem import Bounds, Plan, Problem
 from torchkrl.spaces import as_array, embedded_dims
 
 
@@ -29,7 +28,7 @@ class Compiled:
 
     def __init__(self, problem: Problem) -> None:
         cost, space, frame = problem.cost, problem.cost.encoding.space, problem.cost.terms
-        assert isinstance(problem.dynamics, GPDynamics | Narx)
+        assert isinstance(problem.dynamics, GPLaw)
         assert isinstance(cost.reward, Expansion)
         dynamics = change_of(problem.dynamics, frame.mean, frame.scale)
         angles, size = len(space.angles), len(problem.sizes)
@@ -61,7 +60,9 @@ class Compiled:
             np.array([*search, constants.HOPELESS, *constants.STEP_LENGTHS]),
         )
 
-    def __call__(self, starts: States, plan: Plan, iterations: int) -> tuple[Plan, Numbers]:
+    def __call__(
+        self, starts: States, plan: Plan, iterations: int, bounds: Bounds | None = None
+    ) -> tuple[Plan, Numbers]:
         p, dims = self.arrays, starts.shape[1]
         inputs, size = len(p.sources), len(p.sizes)
         centres = max(p.dynamics.centres.shape[1], p.reward.centres.shape[1])
@@ -69,6 +70,9 @@ class Compiled:
         work = ilqr.Work(*map(np.zeros, (*shapes, size, size, dims)))
         paths = torch.cat([plan.states, plan.actions, plan.states[..., :1]], 2).contiguous()
         gains, weights = as_array(plan.gains), self.problem.weights(paths.shape[1]).numpy()
-        costs = ilqr.optimise(p, as_array(starts), paths.numpy(), gains, weights, iterations, work)
+        limits = as_array(self.problem.fixed_limits(len(starts)) if bounds is None else bounds)
+        costs = ilqr.optimise(
+            p, as_array(starts), limits, paths.numpy(), gains, weights, iterations, work
+        )
         improved = Plan(paths[..., :dims], paths[..., dims:-1], torch.from_numpy(gains))
         return improved, torch.from_numpy(costs)

@@ -234,13 +234,22 @@ def _cost(p: Arrays, w: Work, derive: int) -> tuple[float, bool]:
 
 
 @leaf
-def _excess(p: Arrays, wall: int, dim: int, value: float) -> float:
+def _excess(p: Arrays, limits: Array, time: int, wall: int, dim: int, value: float) -> float:
+    if wall:
+        return value - min(max(value, limits[0, time, dim]), limits[1, time, dim])
     return value - min(max(value, p.walls[0, wall, dim]), p.walls[1, wall, dim])
 
 
 @leaf
 def _follow(
-    p: Arrays, start: Array, old: Array, gains: Array, discounts: Array, new: Array, w: Work
+    p: Arrays,
+    start: Array,
+    limits: Array,
+    old: Array,
+    gains: Array,
+    discounts: Array,
+    new: Array,
+    w: Work,
 ) -> float:
     """Rows of `old` and `new` hold a step's state, its action, and its weight."""
     dims, size, total, ended = len(start), len(w.point), 0.0, False
@@ -262,7 +271,10 @@ def _follow(
             cost, arrived = _cost(p, w, 0)
             for wall in range(len(p.stiffness)):
                 for dim in range(dims):
-                    cost += p.stiffness[wall, dim] * _excess(p, wall, dim, w.point[dim]) ** 2
+                    cost += (
+                        p.stiffness[wall, dim]
+                        * _excess(p, limits, time, wall, dim, w.point[dim]) ** 2
+                    )
             ended = arrived and time > 0
             for later in range(time + 1, len(discounts) if ended else 0):
                 new[time, size] += discounts[later]
@@ -365,7 +377,9 @@ def _bounded_step(
 
 
 @inlined
-def _backward(p: Arrays, path: Array, damping: float, gains: Array, steps: Array, w: Work) -> float:
+def _backward(
+    p: Arrays, limits: Array, path: Array, damping: float, gains: Array, steps: Array, w: Work
+) -> float:
     """The Riccati recursion. Each matrix has the matching gradient as its last column."""
     dims, size, promised, taken = len(p.angles), len(w.point), 0.0, 0
     count = size - dims
@@ -398,7 +412,7 @@ def _backward(p: Arrays, path: Array, damping: float, gains: Array, steps: Array
         for wall in range(len(p.stiffness)):
             for dim in range(dims):
                 excess, rate = (
-                    _excess(p, wall, dim, w.point[dim]),
+                    _excess(p, limits, time, wall, dim, w.point[dim]),
                     2 * weight * p.stiffness[wall, dim],
                 )
                 q[dim, size] += rate * excess
@@ -431,7 +445,14 @@ def _copy(target: Array, source: Array) -> None:
 
 
 def optimise(
-    p: Arrays, starts: Array, paths: Array, gains: Array, discounts: Array, iterations: int, w: Work
+    p: Arrays,
+    starts: Array,
+    bounds: Array,
+    paths: Array,
+    gains: Array,
+    discounts: Array,
+    iterations: int,
+    w: Work,
 ) -> Array:
     """Improves `paths` and `gains` in place, and returns their costs."""
     costs, dims = np.zeros(len(starts)), starts.shape[1]
@@ -440,10 +461,11 @@ def optimise(
     steps = np.zeros(gains.shape[1:3])
     for index in range(len(starts)):
         start, path, gain, damping = starts[index], paths[index], gains[index], first_damping
-        costs[index] = _follow(p, start, path, gain, discounts, tried, w)
+        limits = bounds[index]
+        costs[index] = _follow(p, start, limits, path, gain, discounts, tried, w)
         _copy(path, tried)
         for _ in range(iterations if costs[index] < hopeless else 0):
-            if not _backward(p, path, damping, gain, steps, w) > converged * p.unit:
+            if not _backward(p, limits, path, damping, gain, steps, w) > converged * p.unit:
                 break
             factor = stiffening
             for length in p.search[5:]:
@@ -451,7 +473,7 @@ def optimise(
                 for time in range(len(steps)):
                     for i in range(gains.shape[2]):
                         wanted[time, dims + i] += length * steps[time, i]
-                cost = _follow(p, start, wanted, gain, discounts, tried, w)
+                cost = _follow(p, start, limits, wanted, gain, discounts, tried, w)
                 if cost < costs[index]:
                     costs[index], factor = cost, easing if length == 1 else 1.0
                     _copy(path, tried)

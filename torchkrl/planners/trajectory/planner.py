@@ -13,12 +13,12 @@ from torch.nn.functional import pad
 
 from torchkrl.components import is_built_in
 from torchkrl.dynamics import Controls, Numbers, States
-from torchkrl.models.gp_dynamics import GPDynamics
-from torchkrl.models.memory.narx import Narx
+from torchkrl.gp.expansion import Expansion
+from torchkrl.models.learned import LearnedDynamics
 from torchkrl.planners.base import MDP, Planner, PlannerState
 from torchkrl.planners.trajectory import torch_backend
-from torchkrl.planners.trajectory.expansion import Expansion
-from torchkrl.planners.trajectory.problem import HOPELESS, Plan, Problem
+from torchkrl.planners.trajectory.problem import HOPELESS, Bounds, Plan, Problem
+from torchkrl.planners.trajectory.tightening import tightened
 from torchkrl.records import record
 from torchkrl.spaces import Space
 from torchkrl.streams import Streams
@@ -45,10 +45,9 @@ COUNTS = 4
 def _is_compilable(problem: Problem) -> bool:
     """The compiled back end reads its parts' numbers, and calls none of their methods."""
     dynamics, cost = problem.dynamics, problem.cost
-    if not (isinstance(dynamics, GPDynamics | Narx) and isinstance(cost.reward, Expansion)):
-        return False
-    inputs = dynamics.lags if isinstance(dynamics, Narx) else dynamics.encoding
-    return all(map(is_built_in, (problem, cost, cost.reward, dynamics, dynamics.gp, inputs)))
+    plain = isinstance(cost.reward, Expansion) and cost.own is None
+    learned = isinstance(dynamics, LearnedDynamics) and dynamics.is_compilable()
+    return plain and learned and all(map(is_built_in, (problem, cost, cost.reward)))
 
 
 def _better(first: Scored, second: Scored) -> Scored:
@@ -86,7 +85,7 @@ class TrajectoryPlanner(Planner):
         return self.problem.repeat
 
     @cached_property
-    def _backend(self) -> Callable[[States, Plan, int], Scored]:
+    def _backend(self) -> Callable[[States, Plan, int, Bounds], Scored]:
         problem = self.problem
         if not (self.points.is_cpu and _is_compilable(problem)):
             return partial(torch_backend.optimise, problem)
@@ -122,31 +121,35 @@ class TrajectoryPlanner(Planner):
         path = states[:, None].expand(-1, actions.shape[1], -1)
         return Plan(path, actions, path.new_zeros(*actions.shape, states.shape[1]))
 
-    def _improve(self, states: States, plan: Plan, iterations: int, deadline: float) -> Scored:
+    def _improve(
+        self, states: States, bounds: Bounds, plan: Plan, iterations: int, deadline: float
+    ) -> Scored:
         if deadline == math.inf:
-            return self._backend(states, plan, iterations)
+            return self._backend(states, plan, iterations, bounds)
         scored, took = None, 0.0
         while iterations and (scored is None or time.perf_counter() + took < deadline):
             started = time.perf_counter()
-            scored = self._backend(states, scored[0] if scored else plan, int(started < deadline))
+            scored = self._backend(
+                states, scored[0] if scored else plan, int(started < deadline), bounds
+            )
             iterations, took = iterations - 1, time.perf_counter() - started
-        return scored or self._backend(states, plan, 0)
+        return scored or self._backend(states, plan, 0, bounds)
 
-    def _regulated(self, states: States, deadline: float) -> Scored:
+    def _regulated(self, states: States, bounds: Bounds, deadline: float) -> Scored:
         shape = len(states), self.problem.horizon
         plan = Plan(*(part.expand(*shape, *part.shape) for part in self.regulator))
-        return self._improve(states, plan, RIVAL_ITERATIONS, deadline)
+        return self._improve(states, bounds, plan, RIVAL_ITERATIONS, deadline)
 
-    def _sampled(self, states: States, sets: Tensor, deadline: float) -> Scored:
+    def _sampled(self, states: States, bounds: Bounds, sets: Tensor, deadline: float) -> Scored:
         starts = states.repeat_interleave(RIVALS, 0)
         tried = self._open_loop(starts, self._sequences[sets % RIVAL_SETS].flatten(0, 1))
-        plans, costs = self._backend(starts, tried, 0)
+        plans, costs = self._backend(starts, tried, 0, bounds.repeat_interleave(RIVALS, 0))
         rows = costs.view(-1, RIVALS).argmin(1)
         rows += RIVALS * torch.arange(len(states), device=rows.device)
         best = Plan(*(part[rows] for part in plans))
-        return self._improve(states, best, RIVAL_ITERATIONS, deadline)
+        return self._improve(states, bounds, best, RIVAL_ITERATIONS, deadline)
 
-    def _with_allowed_action(self, states: States, plan: Plan) -> Plan:
+    def _with_allowed_action(self, states: States, bounds: Bounds, plan: Plan) -> Plan:
         """With the first action rounded to the side that the rest of the plan recovers from best.
 
         A plan often rides a limit, where an error to one side is harmless and to the other fatal.
@@ -157,7 +160,8 @@ class TrajectoryPlanner(Planner):
         nearest = options[ranks[:, :2].expand(-1, 2)]
         tried = Plan(*(part.repeat_interleave(2, 0) for part in plan))
         tried.actions[:, 0], tried.gains[:, 0] = nearest.flatten(0, 1), 0.0
-        costs = self._backend(states.repeat_interleave(2, 0), tried, 0)[1].view(-1, 2)
+        starts, bounds = states.repeat_interleave(2, 0), bounds.repeat_interleave(2, 0)
+        costs = self._backend(starts, tried, 0, bounds)[1].view(-1, 2)
         first = nearest.take_along_dim(costs.argmin(1)[:, None, None], 1)
         return plan._replace(actions=torch.cat([first, plan.actions[:, 1:]], 1))
 
@@ -174,19 +178,39 @@ class TrajectoryPlanner(Planner):
             len(states), COUNTS + self.problem.horizon * (dims + count + dims * count)
         )
 
+    def _bounds(self, states: States, kept: Plan, fresh: Bool[Tensor, "point"]) -> Bounds:
+        """The limits along the last plan. An episode's first has none, and stays where it is."""
+        if (limits := self.mdp.objective.limits) is None:
+            return self.problem.fixed_limits(len(states))
+        path = states[:, None].where(fresh[:, None, None], kept.states)
+        actions = (
+            sum(self.problem.bounds, 0 * kept.actions)
+            .div(2)
+            .where(fresh[:, None, None], kept.actions)
+        )
+        return tightened(self.problem, limits, Plan(path, actions, kept.gains))
+
     def _decide(self, states: States, state: PlannerState) -> tuple[PlannerState, Numbers]:
         """The state with a new plan, and that plan's cost."""
         problem, (age, wait, left, tries) = self.problem, state[:, :COUNTS].unbind(1)
         deadline = time.perf_counter() + self.seconds if self.seconds else math.inf
         kept, fresh = _extended(self.plan_in(state), 1, problem.horizon), age == 0
-        plan, costs = self._improve(states, kept, 0 if fresh.all() else WARM_ITERATIONS, deadline)
+        bounds = self._bounds(states, kept, fresh)
+        plan, costs = self._improve(
+            states, bounds, kept, 0 if fresh.all() else WARM_ITERATIONS, deadline
+        )
         before = costs = costs.masked_fill(fresh, HOPELESS)
         close = GOOD_ENOUGH * problem.cost.unit
         enough = (self.best + close) * problem.weights(problem.horizon).sum()
         due, lost = (left <= 0) & (costs > enough), costs >= HOPELESS
         for which, rival in (
-            (tries % 3 == 2, lambda rows: self._regulated(states[rows], deadline)),
-            (tries % 3 < 2, lambda rows: self._sampled(states[rows], tries[rows].long(), deadline)),
+            (tries % 3 == 2, lambda rows: self._regulated(states[rows], bounds[rows], deadline)),
+            (
+                tries % 3 < 2,
+                lambda rows: self._sampled(
+                    states[rows], bounds[rows], tries[rows].long(), deadline
+                ),
+            ),
         ):
             late = time.perf_counter() > deadline
             rows = ((due & which | lost) & ((costs >= HOPELESS) | (not late))).nonzero()[:, 0]
@@ -197,7 +221,7 @@ class TrajectoryPlanner(Planner):
                 plan = Plan(*(a.index_put((rows,), b) for a, b in zip(plan, better, strict=True)))
                 costs = costs.index_put((rows,), lower)
         if problem.cost.encoding.actions.choices is not None:
-            plan = self._with_allowed_action(states, plan)
+            plan = self._with_allowed_action(states, bounds, plan)
         longer = (
             (wait + 1).clamp(max=LONGEST_WAIT).masked_fill(costs < before - close, SHORTEST_WAIT)
         )

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchkrl.dynamics import Controls, Dynamics, States
-from torchkrl.models.memory.narx import Narx
+from torchkrl.models.learned import LearnedDynamics
 from torchkrl.planners.trajectory.cost import Cost
 from torchkrl.records import record
 from torchkrl.spaces import wrap_axes
@@ -27,6 +27,9 @@ DAMPING, EASING, STIFFENING = 0.01, 0.3, 10.0
 CONVERGED = 1e-4
 # The cost of a plan that leaves the numbers.
 HOPELESS = 1e300
+
+
+Bounds = Float[Tensor, "point side=2 step dim"]
 
 
 class Plan(NamedTuple):
@@ -68,6 +71,12 @@ class Problem:
         """What the damping multiplies. On the state, it makes gains that hold an unstable plant."""
         return self.cost.unit / self.sizes.square()
 
+    def fixed_limits(self, points: int) -> Bounds:
+        """Those of the cost, at every step."""
+        limits, far = self.cost.limits, torch.full_like(self.spread, torch.inf)
+        sides = limits[0] if len(limits) else torch.stack([-far, far])
+        return sides[:, None].expand(points, -1, self.horizon, -1)
+
     def weights(self, steps: int) -> Float[Tensor, "step"]:
         weights = self.gamma ** torch.arange(steps, device=self.spread.device).double()
         weights[-1] *= TAIL
@@ -81,7 +90,8 @@ class Problem:
     @property
     def strides(self) -> tuple[int, int]:
         """The strides in a step, and the repeats in each. A memory must shift at every repeat."""
-        return (self.repeat, 1) if isinstance(self.dynamics, Narx) else (1, self.repeat)
+        remembers = isinstance(self.dynamics, LearnedDynamics) and self.dynamics.needs_filter
+        return (self.repeat, 1) if remembers else (1, self.repeat)
 
     def _midpoint(self, states: States, relaxed: Controls) -> States:
         """Halfway through a stride. The change there stands for all its repeats."""

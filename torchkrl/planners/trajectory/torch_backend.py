@@ -14,6 +14,7 @@ from torchkrl.planners.trajectory.problem import (
     HOPELESS,
     STEP_LENGTHS,
     STIFFENING,
+    Bounds,
     Plan,
     Problem,
 )
@@ -22,19 +23,24 @@ from torchkrl.spaces import wrap_axes
 Weights = Float[Tensor, "point step"]
 
 
-def optimise(problem: Problem, starts: States, plan: Plan, iterations: int) -> tuple[Plan, Numbers]:
+def optimise(
+    problem: Problem, starts: States, plan: Plan, iterations: int, bounds: Bounds | None = None
+) -> tuple[Plan, Numbers]:
     """Follow `plan` from `starts`, improve it, and return it with its cost."""
-    plan, weights, costs = _follow(problem, starts, plan)
+    limits = None if bounds is None else bounds.transpose(0, 1).flatten(1, 2)
+    plan, weights, costs = _follow(problem, starts, plan, limits)
     damping, going = torch.full_like(costs, DAMPING), costs < HOPELESS
     for _ in range(iterations):
-        steps, gains, promised = _backward(problem, plan, weights, damping)
+        steps, gains, promised = _backward(problem, plan, weights, damping, limits)
         old = Plan(plan.states, plan.actions, gains.where(going[:, None, None, None], plan.gains))
         going = going & (promised > CONVERGED * problem.cost.unit)
         plan, searching, factor = old, going, torch.full_like(costs, STIFFENING)
         for length in STEP_LENGTHS:
             if not searching.any():
                 break
-            tried = _follow(problem, starts, old._replace(actions=old.actions + length * steps))
+            tried = _follow(
+                problem, starts, old._replace(actions=old.actions + length * steps), limits
+            )
             better = searching & (tried[2] < costs)
             *parts, weights, costs = (
                 new.where(better.view(-1, *[1] * (new.ndim - 1)), kept)
@@ -48,7 +54,9 @@ def optimise(problem: Problem, starts: States, plan: Plan, iterations: int) -> t
     return plan, costs
 
 
-def _follow(problem: Problem, starts: States, plan: Plan) -> tuple[Plan, Weights, Numbers]:
+def _follow(
+    problem: Problem, starts: States, plan: Plan, limits: Tensor | None
+) -> tuple[Plan, Weights, Numbers]:
     """A step that reaches a goal takes on the weight of all later ones."""
     count, steps = plan.actions.shape[:2]
 
@@ -59,7 +67,7 @@ def _follow(problem: Problem, starts: States, plan: Plan) -> tuple[Plan, Weights
 
     path = rollout(problem.move, law, starts, steps)
     states, actions = path.states[:-1].transpose(0, 1), path.actions.transpose(0, 1)
-    each = problem.cost(states.flatten(0, 1), actions.flatten(0, 1))
+    each = problem.cost(states.flatten(0, 1), actions.flatten(0, 1), limits=limits)
     costs, arrived = (part.view(count, steps) for part in each)
     arrived[:, 0] = False  # The episode goes on, so the present state is no goal.
     weights = problem.weights(steps)
@@ -70,7 +78,7 @@ def _follow(problem: Problem, starts: States, plan: Plan) -> tuple[Plan, Weights
 
 
 def _backward(
-    problem: Problem, plan: Plan, weights: Weights, damping: Numbers
+    problem: Problem, plan: Plan, weights: Weights, damping: Numbers, limits: Tensor | None
 ) -> tuple[Tensor, Tensor, Numbers]:
     """The Riccati recursion: each action's step, its gains, and the saving that they promise."""
     (count, steps, dims), sizes = plan.states.shape, problem.sizes
@@ -88,7 +96,9 @@ def _backward(
     last, times = (weights > 0).sum(1, keepdim=True) - 1, torch.arange(steps, device=sizes.device)
     shared = (last - (last - times) // CURVATURE_STEPS * CURVATURE_STEPS).clamp(max=steps - 1)
     curvatures = curvatures.take_along_dim(shared[..., None, None], 1)
-    excess = pad(problem.cost.excess(states), (0, len(sizes) - dims)).unflatten(0, (count, steps))
+    excess = pad(problem.cost.excess(states, limits), (0, len(sizes) - dims)).unflatten(
+        0, (count, steps)
+    )
     rates = 2 * pad(problem.cost.stiffness, (0, len(sizes) - dims))
     slopes = slopes + (rates * excess).sum(2)
     curvatures = curvatures + (rates * (excess != 0)).sum(2).diag_embed()

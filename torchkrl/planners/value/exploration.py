@@ -35,8 +35,7 @@ def _bonus(bellman: Bellman, values: Values, seen: States) -> Numbers:
     extra = contrast * outcomes.epistemic.sqrt().clamp(max=1.0)
     if isinstance(reward := bellman.mdp.objective.reward, LearnedReward):
         states = bellman.support.points.repeat_interleave(options, 0)
-        inputs = reward.encoding(states, bellman.tried.flatten(0, 1))
-        extra = extra + OPTIMISM * reward.gp.predict(inputs)[1][:, 0].sqrt()
+        extra = extra + OPTIMISM * reward.deviation(states, bellman.tried.flatten(0, 1))
     return extra
 
 

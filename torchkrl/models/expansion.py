@@ -3,16 +3,15 @@
 import torch
 from torch import Tensor
 
-from torchkrl.models.gp_dynamics import GPDynamics
-from torchkrl.models.memory.narx import Narx
-from torchkrl.planners.trajectory.expansion import Expansion
+from torchkrl.gp.expansion import Expansion
+from torchkrl.models.gp_law import GPLaw
 from torchkrl.spaces import embedded_dims
 
 
-def change_of(dynamics: GPDynamics | Narx, mean: Tensor, scale: Tensor) -> Expansion:
+def change_of(dynamics: GPLaw, mean: Tensor, scale: Tensor) -> Expansion:
     """In the frame of this mean and scale."""
     law = Expansion.of_mean(dynamics.gp)
-    if isinstance(dynamics, GPDynamics):
+    if not dynamics.needs_filter:
         return law.rescaled(mean, scale)
     lags, size = dynamics.lags, dynamics.lags.space.size
     actions, angles = len(dynamics.typical_actions), len(lags.space.angles)

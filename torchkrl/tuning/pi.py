@@ -1,6 +1,5 @@
 """PI loops tuned on the model, as the yardstick of a tracking controller."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -10,9 +9,9 @@ from torch import Tensor
 from torchkrl.dynamics import Controls, States
 from torchkrl.effort import effort
 from torchkrl.models.memory.free_run import STEP_SHARE, step_responses
-from torchkrl.planners.tracking.design import merits, perturbed
-from torchkrl.planners.tracking.trials import Control, Trials
 from torchkrl.spaces import wrap_axes
+from torchkrl.tuning.design import merits, perturbed
+from torchkrl.tuning.trials import Control, Start, Trials
 
 # Each round tries gains and integral times within these factors of the best.
 FIRST_FACTOR, LATER_FACTOR = 60.0, 2.5
@@ -26,10 +25,11 @@ class Loops(NamedTuple):
     gains: Float[Tensor, "*control loop"]
     integral_steps: Float[Tensor, "*control loop"]
 
-    def control(self, trials: Trials) -> Callable[[Controls], Control]:
+    def control(self, trials: Trials) -> Start:
         """The integral stops while the actuator cannot follow."""
-        tracker = trials.tracker
-        (low, high), angles = tracker.bounds, tracker.model.lags.encoding.space.angles
+        tracker, outputs = trials.tracker, trials.tracker.objective.reward.outputs
+        (low, high), own = tracker.bounds, list(map(outputs.index, self.outputs))
+        angles = [i for i, dim in enumerate(outputs) if dim in tracker.objective.reward.angles]
 
         def start(last: Controls) -> Control:
             each = (part.view(-1, len(self.outputs)) for part in self[2:])
@@ -38,28 +38,28 @@ class Loops(NamedTuple):
 
             def act(seen: States, wanted: Tensor) -> Controls:
                 nonlocal integral, last
-                errors = wrap_axes(wanted - seen[:, : wanted.shape[1]], angles)[:, self.outputs]
+                errors = wrap_axes(wanted - seen[:, outputs], angles)[:, own]
                 asked, more = last.clone(), gains * errors / steps
                 asked[:, self.actions] = gains * errors + integral + more
                 last = asked.clamp(last - tracker.max_move, last + tracker.max_move).clamp(
                     low, high
                 )
                 integral = integral + more * ((asked - last)[:, self.actions] * more <= 0)
-                return tracker.model.lags.encoding.nearest_action(last)
+                return tracker.model.encoding.nearest_action(last)
 
             return act
 
         return start
 
 
-def tuned_pi(trials: Trials, outputs: list[int]) -> Loops:
+def tuned_pi(trials: Trials) -> Loops:
     """Each output gets the action that moves it most, and the gains that score best."""
     from scipy.optimize import linear_sum_assignment  # It is slow to import.
 
     tracker, device = trials.tracker, trials.goal.device
-    low, high = tracker.bounds
+    (low, high), outputs = tracker.bounds, tracker.objective.reward.outputs
     finals = step_responses(tracker.model, trials.starts[0], tracker.horizon)[0, :, -1, outputs].T
-    strength = (finals.abs() / tracker.spread[outputs, None] + 1e-12).log()
+    strength = (finals.abs() / tracker.objective.reward.spread[outputs, None] + 1e-12).log()
     rows, actions = (each.tolist() for each in linear_sum_assignment(-strength.cpu().numpy()))
     gains = (STEP_SHARE * (high - low) / finals)[rows, actions].nan_to_num(0, 0, 0)
     best = torch.stack([gains, torch.full_like(gains, tracker.horizon / 2)])

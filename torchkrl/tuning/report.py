@@ -7,10 +7,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from torchkrl.planners.tracking.loop import TrackingLoop
-from torchkrl.planners.tracking.pi import tuned_pi
-from torchkrl.planners.tracking.trials import Trials, driven_by, plausible
+from torchkrl.planners.tracking.tracker import Tracker
+from torchkrl.policies.agent import Agent
 from torchkrl.records import record
+from torchkrl.tuning.pi import tuned_pi
+from torchkrl.tuning.trials import Trials, driven_by, posterior_plants
 
 CONTROLLERS = ("gp_mpc", "pi")
 # A response has settled within this share of its step, and rises from the first to the second.
@@ -19,6 +20,8 @@ BAND, RISE = 0.05, (0.1, 0.9)
 AS_GOOD = 1.05
 # An offset of this share of the step is a failure to follow.
 LOST = 0.2
+# Each figure's range is over so many draws from the posterior.
+DRAWS = 19
 
 
 def step_measures(response: Float[Tensor, "step *batch"]) -> dict[str, Tensor]:
@@ -38,14 +41,14 @@ def step_measures(response: Float[Tensor, "step *batch"]) -> dict[str, Tensor]:
 
 
 def _spread(values: Float[Tensor, "plant"]) -> dict[str, float | None]:
-    """The model's own figure, and the range over its variants. None is never."""
+    """The model's own figure, and the range over its draws. None is never."""
     figures = {"value": values[0], "low": values.min(), "high": values.max()}
     return {key: float(x) if x.isfinite() else None for key, x in figures.items()}
 
 
 @record("controller_report")
 class ControllerReport:
-    """Trials of both controllers on the plausible models, of which the first is the best fit."""
+    """Trials of both controllers on the model's mean, and then on draws from its posterior."""
 
     summary: dict[str, Any]
     outputs: list[int]
@@ -77,12 +80,21 @@ class ControllerReport:
 
 
 def predict_trials(
-    loop: TrackingLoop, trials: Trials, scales: Float[Tensor, "observed"]
+    agent: Agent, seen: Float[Tensor, "row observed"], scales: Float[Tensor, "observed"]
 ) -> ControllerReport:
     """In the user's units, of which there are `scales` in each of the model's."""
-    model, outputs, pi = loop.tracker.model, loop.outputs, tuned_pi(trials, loop.outputs)
-    plants, names, own = plausible(model), model.lags.encoding.space.names, range(len(outputs))
-    outcomes = [trials.run(control, 1, plants) for control in (driven_by(loop), pi.control(trials))]
+    tracker = agent.planner
+    assert isinstance(tracker, Tracker)
+    pi = tuned_pi(trials := Trials.of(tracker, seen))
+    model, outputs = tracker.model, tracker.objective.reward.outputs
+    plants, names, own = (
+        posterior_plants(model, DRAWS),
+        model.encoding.space.names,
+        range(len(outputs)),
+    )
+    outcomes = [
+        trials.run(control, 1, plants) for control in (driven_by(agent), pi.control(trials))
+    ]
     starts, goal = trials.starts[own, outputs], trials.goal[outputs]
     errors = torch.stack([each.errors[:, 0, :, own, outputs] for each in outcomes])
     starts, goal, errors = (part * scales[outputs] for part in (starts, goal, errors))
@@ -96,7 +108,7 @@ def predict_trials(
             found["mean_error"] = error[trials.stepped.start :].abs().mean(0)
             steps[names[dim]][name] = {key: _spread(values) for key, values in found.items()}
     ours, theirs = (float(trials.error(each)[0, 0]) for each in outcomes)
-    actions, (low, high) = model.lags.encoding.actions.names, loop.tracker.bounds
+    actions, (low, high) = model.encoding.actions.names, tracker.bounds
     gains = [
         {
             "output": names[dim],
@@ -110,8 +122,8 @@ def predict_trials(
         for dim, axis, gain, time in zip(*pi, strict=True)
     ]
     summary = {"steps": steps, "pi": gains, "error_ratio": ours / max(theirs, 1e-300)}
-    summary |= {"pi_is_as_good": theirs <= AS_GOOD * ours, "horizon": loop.tracker.horizon}
-    summary["held_actions"] = list(compress(actions, loop.tracker.held))
+    summary |= {"pi_is_as_good": theirs <= AS_GOOD * ours, "horizon": tracker.horizon}
+    summary["held_actions"] = list(compress(actions, tracker.held))
     times = torch.arange(errors.shape[1], device=goal.device)[:, None]
     setpoints = starts.where(times < trials.stepped.start, goal)
     taken = torch.stack([each.actions[:, 0] for each in outcomes])

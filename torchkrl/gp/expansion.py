@@ -37,7 +37,7 @@ class Expansion:
     @classmethod
     def of_mean(cls, gp: GaussianProcess) -> "Expansion":
         prior, size = gp.prior, gp.inputs.shape[1]
-        weights = gp.factors[1] * gp.target_scale[:, None, None]
+        weights = gp.weights[..., None] * gp.target_scale[:, None, None]
         trend = (gp.kernel_terms[1] @ weights)[..., 0]
         trend = pad(trend, (0, 1 + 2 * size - trend.shape[1]))
         forms = torch.cat(

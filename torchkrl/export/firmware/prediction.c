@@ -1,0 +1,71 @@
+/* Following a plan through the model, and tightening its limits.
+ * Its twin is planners/tracking/numba_prediction.py, and tables.py there says what each name is. */
+typedef struct {
+    float load[READINGS], path[UNCERTAIN], about[VALUES], pace[READINGS], earlier_pace[READINGS];
+    float last[EFFECTS], gain[EFFECTS], variance[SOME(ROWS)], rest_variance[READINGS];
+    int entry[TAPS];
+} work;
+
+/* Of the readings that follow this step. */
+HELPER int stage_of(int time) { return time + 1 < STAGES ? time + 1 : STAGES - 1; }
+
+/* Move the path from this step to the next. Between linearisations, the law is straight. */
+static void follow(const PREFIX_state *state, int scenario, int time, scratch *s, work *w)
+{
+    EACH(i, UNCERTAIN) s->values[i] = w->path[i] = time ? w->path[i] : state->x[i];
+    EACH(tap, TAPS) {
+        int which = INDEX(tap_input, tap), when = time - INDEX(tap_delay, tap);
+        w->entry[tap] = when >= 0 && which < EFFECTS ? INDEX(block_of, when) * EFFECTS + which : -1;
+        /* A disturbance stays as it is now. */
+        s->values[UNCERTAIN + tap] = w->entry[tap] >= 0
+            ? action_range(which) * state->plan[w->entry[tap]]
+            : state->x[UNCERTAIN - EFFECTS + which - (when < 0 ? when : 0) * INPUTS];
+    }
+    if (!time || (!LINEAR && INDEX(relinearised, time))) {
+        law(scenario, s);
+        memcpy(w->about, s->values, sizeof w->about);
+    }
+    EACH(k, READINGS) {
+        float change = s->change[k] + w->load[k];
+        EACH(i, VALUES) change += s->slopes[k][i] * (s->values[i] - w->about[i]);
+        w->earlier_pace[k] = w->pace[k], w->pace[k] = change;
+    }
+    step_uncertain(w->path, w->pace, s);
+}
+
+/* The variance of each limited reading along the last plan, over the posterior's scenarios.
+ * Each scenario has the load with which it agrees with the mean at rest here, as its filter would. */
+static APART void propagate_variance(const PREFIX_state *state, work *w, programme *q)
+{
+    float *means = q->below;
+    scratch s;
+    effects_of(state->action, s.effect);
+    EACH(scenario, SCENARIOS) {
+        int sample = 0;
+        law_at_rest(0, state->x, state->x + UNCERTAIN, &s);
+        EACH(k, READINGS) w->load[k] = state->load[k] + s.change[k];
+        law_at_rest(scenario, state->x, state->x + UNCERTAIN, &s);
+        EACH(k, READINGS) w->load[k] -= s.change[k];
+        EACH(time, HORIZON) {
+            follow(state, scenario, time, &s, w);
+            if (time != INDEX(sample_times, sample)) continue;
+            EACH(j, LIMITED) {
+                int r = sample * LIMITED + j;
+                float y = w->path[INDEX(limited, j)];
+                if (scenario) w->variance[r] += (y - means[r]) * (y - means[r]);
+                else means[r] = y, w->variance[r] = 0;
+            }
+            sample++;
+        }
+    }
+}
+
+/* The bounds of reading k. The model's variance can stop an approach, but not reverse it. */
+static void tightened(const work *w, int stage, int k, float now, float variance, float *bounds)
+{
+    float low = AT(limit_low, stage * READINGS + k), high = AT(limit_high, stage * READINGS + k);
+    float at_rest = clamp(DEVIATIONS * root(w->rest_variance[k]), 0, WIDEST_MARGIN * (high - low));
+    float margin = DEVIATIONS * root(w->rest_variance[k] + variance);
+    now = clamp(now, low + at_rest, high - at_rest);
+    bounds[0] = clamp(low + margin, low, now), bounds[1] = clamp(high - margin, now, high);
+}

@@ -1,0 +1,111 @@
+/* A primal active-set method. Its twin is planners/tracking/numba_qp.py. */
+#define UNKNOWNS (BLOCKS * EFFECTS)
+#define TRIANGLE (UNKNOWNS * (UNKNOWNS + 1) / 2)
+#define ROWS (SAMPLES * LIMITED)
+#define ON_BOUND 1e-6f
+#define ON_LIMIT 1e-4f
+
+/* Minimise d' hessian d + 2 slope' d, plus the square of how far each of `rows` times d lies outside
+ * `below` to `above`, for the change d of a plan that stays within `least` and `most`. */
+typedef struct {
+    float hessian[TRIANGLE], slope[UNKNOWNS], least[UNKNOWNS], most[UNKNOWNS];
+    float rows[SOME(ROWS)][UNKNOWNS], below[SOME(ROWS)], above[SOME(ROWS)];
+} programme;
+
+HELPER int packed(int i, int j) { return i > j ? i * (i + 1) / 2 + j : j * (j + 1) / 2 + i; }
+
+static void add_outer(float *matrix, const float *vector, float weight, int count)
+{
+    EACH(i, count) {
+        float scaled = weight * vector[i];
+        EACH(j, i + 1) *matrix++ += scaled * vector[j];
+    }
+}
+
+static void clear(programme *q)
+{
+    memset(q->hessian, 0, sizeof q->hessian);
+    memset(q->slope, 0, sizeof q->slope);
+}
+
+/* How far unknown i can go in the direction of `way`. */
+static float room(const programme *q, const float *plan, int i, float way)
+{
+    return clamp(way < 0 ? plan[i] - q->least[i] : q->most[i] - plan[i], 0, 1);
+}
+
+/* From minus the gradient in `step`, in the unknowns that are not held, by L D L'. */
+static void newton_step(float *factor, float *step, const signed char *held, int size)
+{
+    float *row = factor;
+    for (int i = 0; i < size; row += ++i) {
+        float whole = held[i] ? 1 : row[i], pivot = whole, total = held[i] ? 0 : step[i];
+        const float *other = factor;
+        /* Until the row is complete, it holds L D. */
+        for (int j = 0; j < i; other += ++j) row[j] = held[i] || held[j] ? 0 : row[j] - product(row, other, j);
+        other = factor;
+        for (int j = 0; j < i; other += ++j) {
+            float entry = row[j] * other[j];
+            pivot -= entry * row[j], total -= entry * step[j];
+            row[j] = entry;
+        }
+        row[i] = 1 / clamp(pivot, 1e-6f * whole + 1e-20f, FAR), step[i] = total;
+    }
+    EACH(i, size) step[i] *= factor[packed(i, i)];
+    for (int i = size - 1; i >= 0; i--) add_scaled(step, factor + packed(i, 0), -step[i], i);
+}
+
+/* For the first `size` unknowns. Each step goes as far as the first bound or limit. */
+static APART void solve(programme *q, float *plan, int size, int rows)
+{
+    float factor[TRIANGLE], step[UNKNOWNS];
+    signed char held[UNKNOWNS] = {0}, side[SOME(ROWS)] = {0};
+    int blocked = 0;
+    EACH(number, NEWTON_STEPS) {
+        int released = !number, blocker = -1, way = 0;
+        float length = 1;
+        const float *entry = q->hessian;
+        memcpy(factor, q->hessian, sizeof factor);
+        EACH(i, size) step[i] = -q->slope[i];
+        EACH(r, LIMITED ? rows : 0) {
+            if (!blocked) {
+                int now = q->above[r] < ON_LIMIT ? 1 : q->below[r] > -ON_LIMIT ? -1 : 0;
+                released |= now != side[r];
+                side[r] = (signed char)now;
+            }
+            if (!side[r]) continue;
+            add_scaled(step, q->rows[r], side[r] > 0 ? q->above[r] : q->below[r], size);
+            add_outer(factor, q->rows[r], 1, size);
+        }
+        EACH(i, blocked ? 0 : size) {
+            int stays = room(q, plan, i, step[i]) <= ON_BOUND;
+            released |= held[i] && !stays;
+            held[i] = (signed char)stays;
+        }
+        if (!(blocked || released)) break;
+        newton_step(factor, step, held, size);
+        EACH(i, size) {
+            float gap = room(q, plan, i, step[i]);
+            if (!is_number(&step[i])) return;
+            if (gap < fabsf(step[i]) * length) length = gap / fabsf(step[i]), blocker = i;
+        }
+        EACH(r, LIMITED ? rows : 0) {
+            float rate = side[r] ? 0 : product(q->rows[r], step, size);
+            float gap = clamp(rate > 0 ? q->above[r] : -q->below[r], 0, FAR);
+            if (gap < fabsf(rate) * length) length = gap / fabsf(rate), blocker = size + r, way = rate > 0 ? 1 : -1;
+        }
+        EACH(i, size) {
+            plan[i] += step[i] *= length;
+            q->slope[i] += product(entry, step, i + 1);
+            add_scaled(q->slope, entry, step[i], i);
+            entry += i + 1;
+        }
+        EACH(r, LIMITED ? rows : 0) {
+            float moved = product(q->rows[r], step, size);
+            q->below[r] -= moved, q->above[r] -= moved;
+        }
+        blocked = blocker >= 0;
+        if (LIMITED && blocker >= size) side[blocker - size] = (signed char)way;
+        else if (blocked) held[blocker] = 1;
+    }
+}

@@ -1,0 +1,97 @@
+"""A filter's and a tracker's tables in the firmware. They are those that the Numba code reads."""
+
+import math
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from torchkrl.export.firmware.program import Program
+from torchkrl.gp.regression import Normals
+from torchkrl.models.kalman import KalmanFilter
+from torchkrl.models.observer import Observer
+from torchkrl.models.tables import Law, law_of, lowest_effects, noise_of, state_origin
+from torchkrl.planners.tracking.tables import Memory, memory_sizes
+from torchkrl.planners.tracking.tracker import Tracker
+
+# Flags in a `Memory`, which C keeps as bytes.
+FLAGS = ("action_known", "aimed", "unreachable")
+
+
+def _law_operations(law: Law) -> int:
+    regressors, centres = law.law_centres.shape
+    return law.readings * (5 * regressors + centres * (6 * regressors + 20))
+
+
+def _scratch_floats(law: Law) -> int:
+    """With what the law itself keeps on the stack."""
+    values = law.uncertain + len(law.tap_input)
+    return (law.readings + 1) * values + law.readings + law.effects + 3 * len(law.z_source)
+
+
+def add_filter(
+    program: Program,
+    kalman: KalmanFilter,
+    observer: Observer,
+    origin: Float[Tensor, "observed"],
+    draws: Normals,
+) -> Float[Tensor, "state"]:
+    """Returns the origin from which the firmware counts the model's state."""
+    model, pairs = kalman.model, observer.pairs
+    seen = torch.nn.functional.pad(origin[observer.singles], (0, len(pairs)))
+    law, noise = law_of(model, seen, draws), noise_of(kalman, seen)
+    # The shell has the actions' bounds, rounded inwards.
+    program.add(law, leave=("action_low", "action_high", "own_law"))
+    program.add(noise._replace(sensor=noise.sensor.clip(1e-30)))
+    program.define(TAPS=len(law.tap_input), LAGS=len(law.poles), KNOTS=law.curve.shape[1])
+    program.define(REGRESSORS=len(law.z_source), LAW_CENTRES=law.law_centres.shape[1])
+    program.define(SCENARIOS=len(law.trend), LOADS=len(noise.drift), PAIRS=len(pairs))
+    program.define(ANGLES=bool(law.is_angle.any()), ONE_HOT=model.encoding.one_hot)
+    program.indices(first_source=[*observer.singles, *(pair[0] for pair in pairs)])
+    program.indices(
+        sine_source=[-1] * len(observer.singles) + [pair[1] for pair in pairs] if pairs else []
+    )
+    program.floats(typical=model.typical_actions - lowest_effects(model))
+    belief = law.uncertain + len(noise.drift)
+    program.state |= {
+        "x": law.state_size,
+        "load": max(len(noise.drift), 1),
+        "covariance": belief**2,
+    }
+    program.parts += ["model", "filter", "observer"]
+    program.scratch += _scratch_floats(law) + (belief + 2) * law.readings + len(seen)
+    program.operations += _law_operations(law) + 2 * belief * law.readings * (
+        2 * law.uncertain + belief
+    )
+    return state_origin(model, seen)
+
+
+def add_tracker(program: Program, tracker: Tracker) -> None:
+    law, problem = tracker.law, tracker.problem
+    (samples, limited), horizon = problem.limit_scales.shape, len(problem.block_of)
+    program.add(problem, leave=("own_cost",))
+    program.define(HORIZON=horizon, BLOCKS=len(problem.ramps), SAMPLES=samples, LIMITED=limited)
+    program.define(STAGES=len(problem.error_weights), TRADES=len(problem.trades))
+    sizes = zip(Memory._fields, memory_sizes(law, problem), strict=True)
+    program.state |= {name: size for name, size in sizes if name not in FLAGS}
+    program.parts += ["qp", "prediction", "redundancy", "tracker", "tracked"]
+
+    unknowns, rows = program.state["plan"], samples * limited
+    triangle, values = math.comb(unknowns + 1, 2), law.uncertain + len(law.tap_input)
+    programme = triangle + 3 * unknowns + max(rows, 1) * (unknowns + 2)
+    work = 4 * law.readings + 2 * values + 2 * law.effects + rows + 1
+    deepest = max((law.uncertain + law.readings) * unknowns, triangle + 2 * unknowns + rows // 4)
+    program.scratch += programme + work + deepest
+
+    laws = 1 if law.linear else 1 + int(problem.relinearised[1:].sum())
+    following = horizon * 3 * law.readings * values + laws * _law_operations(law)
+    condensing = (
+        horizon * unknowns * (2 * law.readings + 1) * law.uncertain
+        + samples * 2 * len(problem.outputs) * triangle
+    )
+    newton = unknowns**3 // 3 + 4 * unknowns**2 + rows * (4 * unknowns + 2 * triangle)
+    program.operations += bool(limited) * len(law.trend) * (following + 2 * _law_operations(law))
+    program.operations += problem.iterations * (
+        following + condensing + problem.newton_steps * newton
+    )
+    program.operations += 6 * problem.trades.size * (problem.iterations * unknowns + 3)

@@ -1,0 +1,221 @@
+"""The extended Kalman filter of a learned model, with parameters that follow a random walk."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torchkrl.dynamics import Controls, States
+from torchkrl.models.learned import Changes, LearnedDynamics
+from torchkrl.records import record
+
+Parameters = Float[Tensor, "point parameter"]
+
+# Of a step's variance. It keeps the gain defined where neither model nor sensor has any noise.
+LEAST_NOISE = 1e-12
+# A reading that is this many deviations of its noise past the model's bound disproves the bound.
+DISPROOF = 3.0
+
+
+class Belief(NamedTuple):
+    """`covariance` is that of the states' uncertain part, and then of the parameters."""
+
+    states: States
+    parameters: Parameters
+    covariance: Float[Tensor, "point entry entry"]
+
+    def flattened(self) -> Float[Tensor, "point entry"]:
+        return torch.cat([part.flatten(1) for part in self], 1)
+
+
+class Filtered(NamedTuple):
+    """What a filter tells a planner.
+
+    Attributes:
+        load: what the walking parameters add to each reading's change.
+        variance: of the estimated readings.
+    """
+
+    states: States
+    load: Changes
+    variance: Changes
+
+    @classmethod
+    def exactly(cls, states: States, readings: int) -> "Filtered":
+        """States that are known, in a model that lacks nothing."""
+        none = 0 * states[:, :readings]
+        return cls(states, none, none)
+
+
+class Walk(ABC):
+    """Parameters that the model lacks, whose steps have the variance `drift`."""
+
+    drift: Float[Tensor, "parameter"]
+
+    @abstractmethod
+    def sensitivity(
+        self, model: LearnedDynamics, states: States, actions: Controls
+    ) -> Float[Tensor, "point reading parameter"]:
+        """What a unit of each adds to the readings' change."""
+
+    @abstractmethod
+    def start(
+        self, model: LearnedDynamics, states: States, actions: Controls, spread: float
+    ) -> tuple[Parameters, Parameters]:
+        """Their mean and variance, for a plant that is at rest to within `spread` of its steps."""
+
+
+@record("load")
+class Load(Walk):
+    """A term in each reading's change: the disturbance model of offset-free MPC."""
+
+    drift: Float[Tensor, "reading"]
+
+    def sensitivity(self, model: LearnedDynamics, states: States, actions: Controls) -> Tensor:
+        return torch.ones_like(self.drift).diag().expand(states.shape[0], -1, -1)
+
+    def start(
+        self, model: LearnedDynamics, states: States, actions: Controls, spread: float
+    ) -> tuple[Parameters, Parameters]:
+        """Whatever load keeps the plant at rest, so that the controller takes over with no bump."""
+        load = -model.change(states, actions)
+        return load, load.square() + (spread * model.typical_change).square()
+
+
+@record("kalman_filter")
+class KalmanFilter:
+    """Estimates of a model's state, and of the parameters in `walks`, from noisy readings.
+
+    Attributes:
+        epistemic: whether it trusts the readings more where the model knows less.
+        start_spread: how far from rest the plant may be at the start, as a share of the data's.
+        jump: a reading that moves further in a step is taken as it is. A `Load` must be the first
+            of `walks`.
+        least_sensor: a floor on the model's sensor noise.
+    """
+
+    model: LearnedDynamics
+    walks: Sequence[Walk] = ()
+    epistemic: bool = False
+    start_spread: float = 1.0
+    jump: Float[Tensor, "reading"] | None = None
+    least_sensor: Float[Tensor, "reading"] | float = 0.0
+
+    @cached_property
+    def sensor(self) -> Float[Tensor, "reading"]:
+        sensor = self.model.sensor.clamp(min=self.least_sensor)
+        return sensor + LEAST_NOISE * self.model.typical_change.square() + 1e-100
+
+    @cached_property
+    def start_variance(self) -> Float[Tensor, "uncertain"]:
+        own, size = self.model.start_variance, self.model.readings
+        return torch.cat(
+            [own[:size].clamp(min=self.least_sensor), own[size:] * self.start_spread**2]
+        )
+
+    @cached_property
+    def _matrices(self) -> tuple[Tensor, Tensor, Tensor]:
+        """F and E of `Lags.shift` with the parameters appended, and their steps' covariance."""
+        kept, entering = self.model.lags.shift(self.sensor.device)
+        drift = torch.cat([0 * kept[0], *(walk.drift for walk in self.walks)])
+        kept = torch.block_diag(kept, torch.ones_like(drift[len(kept) :]).diag())
+        return kept, pad(entering, (0, 0, 0, len(kept) - len(entering))), drift.diag()
+
+    @cached_property
+    def _sizes(self) -> list[int]:
+        entries, lags = len(self._matrices[0]), self.model.lags
+        return [lags.space.size, entries - lags.uncertain, entries**2]
+
+    @property
+    def size(self) -> int:
+        """Of a belief as one row of numbers."""
+        return sum(self._sizes)
+
+    def unflattened(self, rows: Float[Tensor, "point entry"]) -> Belief:
+        states, parameters, covariance = rows.split(self._sizes, 1)
+        return Belief(states, parameters, covariance.unflatten(1, self._matrices[0].shape))
+
+    def start(self, states: States, actions: Controls) -> Belief:
+        """From states whose readings were measured, and whose changes and lags are a guess."""
+        model, spread, none = self.model, self.start_spread, states[:, :0]
+        own = self.start_variance
+        starts = [walk.start(model, states, actions, spread) for walk in self.walks]
+        means, variances = zip((none, own.expand(states.shape[0], -1)), *starts, strict=True)
+        return Belief(states, torch.cat(means, 1), torch.cat(variances, 1).diag_embed())
+
+    def _added(
+        self, belief: Belief, actions: Controls
+    ) -> tuple[Changes, Float[Tensor, "point reading parameter"]]:
+        """What the parameters add to the change, and its derivatives by them."""
+        each = [walk.sensitivity(self.model, belief.states, actions) for walk in self.walks]
+        sensitivity = torch.cat(each, 2)
+        return (sensitivity @ belief.parameters[..., None])[..., 0], sensitivity
+
+    def predict(self, belief: Belief, actions: Controls) -> Belief:
+        model, (states, parameters, covariance) = self.model, belief
+        (kept, entering, drift), noise = self._matrices, model.process
+        change, slopes = model.change_and_slopes(states, actions)
+        if self.walks:
+            added, sensitivity = self._added(belief, actions)
+            change, slopes = change + added, torch.cat([slopes, sensitivity], 2)
+        if self.epistemic:
+            noise = (noise + model.variance(states, actions))[:, None]
+        moves = kept + entering @ slopes
+        covariance = moves @ covariance @ moves.mT + (entering * noise) @ entering.T + drift
+        if not self.walks:
+            return Belief(model.after(states, actions, change), parameters, covariance)
+        # Held at a false bound, the estimate would wind its parameters up.
+        low, high = (end - states[:, : model.readings] for end in model.bounds)
+        slack = DISPROOF * self.sensor.sqrt()
+        change = change.clamp(low, high).where((low <= slack) & (high >= -slack), change)
+        moved = model.wrapped(model.lags.shifted(states, actions, change))
+        return Belief(moved, parameters, covariance)
+
+    def _rebased(self, belief: Belief, actions: Controls, seen: States, jump: Tensor) -> Belief:
+        """A prediction, moved to each reading that has jumped.
+
+        No load makes such a jump, so the plant is expected to go on changing as it did. The jump
+        back from a wild reading then leaves the belief as it was.
+        """
+        size, (states, parameters, covariance) = len(jump), belief
+        errors = seen[:, :size] - states[:, :size]
+        moved = torch.cat([states[:, :size] + errors * (errors.abs() > jump), states[:, size:]], 1)
+        before, after = (self.model.change(each, actions) for each in (states, moved))
+        more = pad(before - after, (0, parameters.shape[1] - size))
+        return Belief(moved, parameters + more, covariance)
+
+    def correct(self, belief: Belief, seen: States) -> Belief:
+        """`seen` is the readings and then the disturbances."""
+        lags, (states, parameters, covariance) = self.model.lags, belief
+        size, uncertain, sensor = lags.readings, lags.uncertain, self.sensor.diag()
+        solved = torch.linalg.solve_ex(covariance[:, :size, :size] + sensor, covariance[:, :size])
+        gain = solved.result.mT
+        errors = lags.wrapped(seen[:, :size] - states[:, :size])
+        step = (gain @ errors[..., None])[..., 0]
+        # Joseph's form stays positive where the sensors are exact.
+        covariance = covariance - gain @ covariance[:, :size]
+        covariance = covariance - (covariance[..., :size] - gain @ sensor) @ gain.mT
+        known = states[:, uncertain + len(lags.disturbances) :]
+        states = torch.cat([states[:, :uncertain] + step[:, :uncertain], seen[:, size:], known], 1)
+        return Belief(lags.wrapped(states), parameters + step[:, uncertain:], covariance)
+
+    def variance(self, belief: Belief) -> Changes:
+        """Of the readings."""
+        return belief.covariance.diagonal(0, 1, 2)[:, : self.model.readings]
+
+    def update(self, belief: Belief, actions: Controls, seen: States) -> Belief:
+        """A whole step."""
+        expected = self.predict(belief, actions)
+        if self.jump is not None:
+            expected = self._rebased(expected, actions, seen, self.jump)
+        return self.correct(expected, seen)
+
+    def filtered(self, belief: Belief, actions: Controls) -> Filtered:
+        variance = self.variance(belief)
+        load = self._added(belief, actions)[0] if self.walks else 0 * variance
+        return Filtered(belief.states, load, variance)

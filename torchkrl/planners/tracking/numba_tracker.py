@@ -1,0 +1,325 @@
+"""The tracking algorithm, compiled. Its twin is export/firmware/tracker.c.
+
+Each Gauss-Newton iteration condenses the problem into a quadratic programme in the blocks' actions.
+The pseudo-Huber losses are reweighted squares. objectives/tracking.py has the cost.
+"""
+
+import math
+
+import torchkrl.models.numba_model as numba_model
+import torchkrl.models.tables as model_tables
+import torchkrl.numba_callback as numba_callback
+import torchkrl.numba_math as numba_math
+import torchkrl.numba_reference as numba_reference
+import torchkrl.planners.tracking.numba_prediction as numba_prediction
+import torchkrl.planners.tracking.numba_qp as numba_qp
+import torchkrl.planners.tracking.numba_redundancy as numba_redundancy
+import torchkrl.planners.tracking.tables as tables
+from torchkrl.models.numba_model import (
+    action_range,
+    effects_of,
+    law_at_rest,
+    step_directions,
+    through_curve,
+)
+from torchkrl.models.tables import Array, Law, Scratch
+from torchkrl.numba_cache import cached
+from torchkrl.numba_callback import call_back
+from torchkrl.numba_math import FAR, add_scaled, clamp, leaf, uncounted, wrapped
+from torchkrl.numba_reference import by_reference
+from torchkrl.planners.tracking.numba_prediction import (
+    follow,
+    propagate_variance,
+    stage_of,
+    tightened,
+)
+from torchkrl.planners.tracking.numba_qp import add_outer, clear, packed, solve
+from torchkrl.planners.tracking.numba_redundancy import is_opposed, move_towards
+from torchkrl.planners.tracking.tables import Memory, Problem, Programme, Work
+
+USES = (
+    numba_model,
+    model_tables,
+    numba_callback,
+    numba_math,
+    numba_prediction,
+    numba_qp,
+    numba_reference,
+    numba_redundancy,
+    tables,
+)
+
+
+@leaf
+def share(m: Law, i: int, action: float) -> float:
+    return through_curve(m, i, action, False)[0] / action_range(m, i)
+
+
+@leaf
+def softened(size: float) -> float:
+    """The weight of a square that has the pseudo-Huber loss's slope at this size."""
+    return 1 / math.sqrt(1 + size * size)
+
+
+@leaf
+def asked_for(m: Law, p: Problem, x: Array, memory: Memory, stage: int, i: int) -> float:
+    """The setpoint of output i. An angle's is the short way round."""
+    k, asked = p.outputs[i], memory.setpoint[stage * len(p.outputs) + i]
+    return x[k] + wrapped(asked - x[k]) if m.is_angle[k] else asked
+
+
+@leaf
+def target(p: Problem, x: Array, w: Work, sample: int, k: int, asked: float) -> float:
+    """A setpoint within the tightened limits."""
+    asked = clamp(asked, p.setpoint_low[k], p.setpoint_high[k])
+    for j in range(len(p.limited)):
+        if p.limited[j] == k:
+            stage, variance = (
+                stage_of(p, p.sample_times[sample]),
+                w.variance[sample * len(p.limited) + j],
+            )
+            low, high = tightened(p, w, stage, k, x[k], variance)
+            asked = clamp(asked, low, high)
+    return asked
+
+
+@leaf
+def add_sample(
+    m: Law, p: Problem, x: Array, memory: Memory, sample: int, known: int, w: Work, q: Programme
+) -> None:
+    """The cost of the errors, and the limits' rows. Only the first `known` unknowns have acted."""
+    size, stage = len(memory.plan), stage_of(p, p.sample_times[sample])
+    for i in range(len(p.outputs)):
+        k = p.outputs[i]
+        error = w.path[k] - target(p, x, w, sample, k, asked_for(m, p, x, memory, stage, i))
+        price = p.error_weights[stage, k] * softened(error / p.spread[k] / p.small_error)
+        price *= p.sample_weights[sample] / p.spread[k] ** 2
+        add_scaled(q.slope, 0, w.directions, k * size, price * error, known)
+        add_outer(q.hessian, w.directions, k * size, price, known)
+    for j in range(len(p.limited)):
+        k, r, scale = p.limited[j], sample * len(p.limited) + j, p.limit_scales[sample, j]
+        low, high = tightened(p, w, stage, k, x[k], w.variance[r])
+        q.below[r] = clamp(low - w.path[k], -FAR, FAR) * scale
+        q.above[r] = clamp(high - w.path[k], -FAR, FAR) * scale
+        for i in range(size):
+            q.rows[r * size + i] = w.directions[k * size + i] * scale
+    for k in range(m.readings if p.own_cost else 0):
+        for i in range(size + 1):
+            w.sampled[sample, k, i] = w.directions[k * size + i] if i < size else w.path[k]
+
+
+@leaf
+def condense(
+    m: Law, p: Problem, x: Array, memory: Memory, s: Scratch, w: Work, q: Programme
+) -> None:
+    """Follow the plan with its derivatives, and add each sample to the programme."""
+    size, sample, known = len(memory.plan), 0, 0
+    for i in range(len(w.directions)):
+        w.directions[i] = 0
+    for time in range(len(p.block_of)):
+        follow(m, p, x, memory.plan, 0, time, s, w)
+        for i in range(m.readings * size):
+            s.forcing[i] = 0
+        for tap in range(len(w.entry)):
+            for k in range(m.readings if w.entry[tap] >= 0 else 0):
+                span = action_range(m, m.tap_input[tap])
+                s.forcing[k * size + w.entry[tap]] += s.slopes[k, m.uncertain + tap] * span
+            known = max(known, w.entry[tap] + 1)
+        step_directions(m, w.directions, size, known, s)
+        for i in range(len(m.poles)):
+            if w.entry[i] >= 0:
+                w.directions[(m.measured + i) * size + w.entry[i]] += (
+                    1 - m.poles[i]
+                ) * action_range(m, i)
+        if time == p.sample_times[sample]:
+            add_sample(m, p, x, memory, sample, known, w, q)
+            sample += 1
+
+
+@leaf
+def add_moves(m: Law, p: Problem, plan: Array, w: Work, q: Programme) -> None:
+    """The cost of the moves, with penalties on later ones that are too large, and on opposition."""
+    for i in range(len(plan)):
+        own, block = i % m.effects, i // m.effects
+        move, steps, gain = (
+            plan[i] - (plan[i - m.effects] if block else w.last[own]),
+            p.ramps[block],
+            w.gain[own],
+        )
+        price = p.move_weight / (gain * gain * steps) * softened(move / steps / p.small_move)
+        pull, most = price * move, p.max_move[own] / action_range(m, own) * gain * steps
+        if is_opposed(p, plan[i - own :], own):
+            q.hessian[packed(i, i)] += p.opposed * p.block_lengths[block]
+            q.slope[i] += p.opposed * p.block_lengths[block] * (plan[i] - p.idle_share[own])
+        if block and abs(move) > most:
+            price, pull = price + p.soft, pull + p.soft * (move - clamp(move, -most, most))
+        q.hessian[packed(i, i)] += price
+        q.slope[i] += pull
+        if block:
+            q.hessian[packed(i - m.effects, i - m.effects)] += price
+            q.hessian[packed(i, i - m.effects)] -= price
+            q.slope[i - m.effects] -= pull
+
+
+@leaf
+def find_holding(m: Law, p: Problem, seen: Array, s: Scratch, w: Work, q: Programme) -> None:
+    """Into `w.shares`, those that come nearest to holding these readings."""
+    for i in range(m.effects):
+        w.shares[i] = p.first_guess[i]
+        q.least[i], q.most[i] = (0.0, 1.0) if p.max_move[i] > 0 else (w.shares[i], w.shares[i])
+    for _ in range(3):
+        for i in range(m.effects):
+            s.effect[i] = w.shares[i] * action_range(m, i)
+        law_at_rest(m, 0, seen, seen[m.readings :], s)
+        clear(q)
+        for k in range(m.readings):
+            for i in range(m.effects):
+                slope = s.slopes[k, m.measured + i] if len(m.poles) else 0.0
+                for tap in range(i, len(m.tap_input), m.inputs):
+                    slope += s.slopes[k, m.uncertain + tap]
+                q.step[i] = slope * action_range(m, i) / m.typical_change[k]
+            add_scaled(q.slope, 0, q.step, 0, s.change[k] / m.typical_change[k], m.effects)
+            add_outer(q.hessian, q.step, 0, 1.0, m.effects)
+        for i in range(m.effects):  # Where several would do, the nearest.
+            q.hessian[packed(i, i)] *= 1.001
+        solve(q, w.shares, m.effects, 0, p.newton_steps)
+
+
+@leaf
+def take_over(
+    m: Law, p: Problem, seen: Array, memory: Memory, s: Scratch, w: Work, q: Programme
+) -> None:
+    """Start from the action in force, or else from the one that holds these readings."""
+    if not memory.action_known[0]:
+        find_holding(m, p, seen, s, w, q)
+        for i in range(m.effects):
+            memory.action[i] = through_curve(m, i, w.shares[i] * action_range(m, i), True)[0]
+    for i in range(m.effects):
+        memory.command[i] = memory.preferred[i] = memory.action[i]
+        memory.residue[i] = 0
+    for i in range(len(memory.plan)):
+        memory.plan[i] = clamp(share(m, i % m.effects, memory.action[i % m.effects]), 0.0, 1.0)
+
+
+@leaf
+def prepare(m: Law, p: Problem, memory: Memory, w: Work, q: Programme) -> None:
+    """Shift the last plan by a step, and bound its first move."""
+    for i in range(len(memory.plan)):
+        memory.plan[i] = memory.plan[p.shifted[i // m.effects] * m.effects + i % m.effects]
+        q.least[i], q.most[i] = 0.0, 1.0
+    for i in range(m.effects):
+        command, most = memory.command[i], clamp(p.max_move[i], 0.0, 9 * action_range(m, i))
+        q.least[i] = clamp(share(m, i, command - most), 0.0, 1.0)
+        q.most[i] = clamp(share(m, i, command + most), 0.0, 1.0)
+        w.last[i], w.shares[i] = share(m, i, command), share(m, i, memory.preferred[i])
+        w.gain[i] = clamp(through_curve(m, i, command, False)[1], p.least_slope, FAR)
+        for entry in range(i, m.effects if most > 0 else len(memory.plan), m.effects):
+            q.least[entry], q.most[entry] = q.least[i], q.most[i]  # A held action never moves.
+            memory.plan[entry] = clamp(memory.plan[entry], q.least[i], q.most[i])
+    move_towards(p, w.last, w.shares)  # Moves count from there, so the return costs no error.
+
+
+@leaf
+def nearest_option(p: Problem, memory: Memory) -> None:
+    """For actions with levels, the allowed one that is nearest to the command plus its residue."""
+    nearest = FAR
+    for option in range(len(p.options)):
+        distance = 0.0
+        for i in range(len(memory.action)):
+            distance += (memory.command[i] + memory.residue[i] - p.options[option, i]) ** 2
+        for i in range(len(memory.action) if distance < nearest else 0):
+            memory.action[i] = p.options[option, i]
+        nearest = min(nearest, distance)
+
+
+@leaf
+def carry_out(m: Law, p: Problem, memory: Memory) -> None:
+    """The plan's first actions. One with levels follows its command in the mean."""
+    for i in range(m.effects):
+        asked, most = (
+            through_curve(m, i, action_range(m, i) * memory.plan[i], True)[0],
+            p.max_move[i],
+        )
+        # From an action that was only guessed, any move might be too large.
+        most = most if memory.action_known[0] or most >= FAR else 0.0
+        asked = clamp(asked, memory.command[i] - most, memory.command[i] + most)
+        memory.action[i] = memory.command[i] = clamp(asked, m.action_low[i], m.action_high[i])
+    nearest_option(p, memory)
+    for i in range(m.effects):
+        left = memory.residue[i] + memory.command[i] - memory.action[i]
+        memory.residue[i] = clamp(left, -action_range(m, i), action_range(m, i))
+    memory.action_known[0] = 1
+
+
+@leaf
+def is_unreachable(m: Law, p: Problem, x: Array, memory: Memory, w: Work) -> bool:
+    """Whether a setpoint is past a limit, or the plan ends stuck and too slow to arrive later."""
+    stage, stuck, unreachable = stage_of(p, len(p.block_of) - 1), p.outputs_outnumber != 0, False
+    for i in range(len(memory.plan) - m.effects, len(memory.plan)):
+        stuck |= abs(memory.plan[i] - 0.5) > 0.499
+    for j in range(len(p.limited)):
+        k = p.limited[j]
+        low, high = tightened(
+            p, w, stage, k, x[k], w.variance[len(w.variance) - len(p.limited) + j]
+        )
+        near = w.path[k] < low + p.tolerance[k] or w.path[k] > high - p.tolerance[k]
+        stuck |= near and p.error_weights[stage, k] <= 0
+    for i in range(len(p.outputs)):
+        k, asked = p.outputs[i], asked_for(m, p, x, memory, stage, i)
+        allowed = clamp(asked, p.limit_low[stage, k], p.limit_high[stage, k])
+        allowed = clamp(allowed, p.setpoint_low[k], p.setpoint_high[k])
+        miss, kept = w.path[k] - allowed, clamp(w.pace[k] / (w.earlier_pace[k] + 1e-30), 0.0, 0.999)
+        later = miss + w.pace[k] * kept / (1 - kept)
+        unreachable |= abs(allowed - asked) > p.tolerance[k]
+        unreachable |= stuck and later * miss > 0 and min(abs(miss), abs(later)) > p.tolerance[k]
+    return unreachable
+
+
+@leaf
+def decide(
+    m: Law,
+    p: Problem,
+    x: Array,
+    load: Array,
+    variance: Array,
+    memory: Memory,
+    s: Scratch,
+    w: Work,
+    q: Programme,
+) -> None:
+    """The next action, into `memory`. The arguments before it are what the filter has found."""
+    for i in range(0 if memory.aimed[0] else len(memory.setpoint)):
+        memory.setpoint[i] = x[p.outputs[i % len(p.outputs)]]
+    memory.aimed[0] = 1
+    prepare(m, p, memory, w, q)
+    for k in range(m.readings):
+        w.rest_variance[k] = variance[k] + p.noise_variance[k]
+    if len(p.limited):
+        effects_of(m, memory.action, s.effect)
+        propagate_variance(m, p, x, load, memory, s, w, q)
+    for k in range(m.readings):
+        w.load[k] = load[k]
+    for _ in range(p.iterations):
+        clear(q)
+        condense(m, p, x, memory, s, w, q)
+        add_moves(m, p, memory.plan, w, q)
+        if p.own_cost:
+            call_back(p.own_cost)
+        solve(q, memory.plan, len(memory.plan), len(q.below), p.newton_steps)
+    carry_out(m, p, memory)
+    memory.unreachable[0] = is_unreachable(m, p, x, memory, w)
+
+
+def plan_once(
+    m: Law, p: Problem, x: Array, found: Array, memory: Memory, s: Scratch, w: Work, q: Programme
+) -> None:
+    """`decide` on the rows of `found`. With no rows, `take_over` at `w.seen`."""
+    m, p, memory = by_reference(m), by_reference(p), by_reference(memory)
+    s, w, q = by_reference(s), by_reference(w), by_reference(q)
+    if len(found):
+        decide(m, p, x, found[0], found[1], memory, s, w, q)
+    else:
+        take_over(m, p, w.seen, memory, s, w, q)
+
+
+plan_once = cached(uncounted, plan_once, "the tracking planner", USES)

@@ -1,0 +1,146 @@
+"""A tracking problem as plain arrays, which the Numba and the C code both read."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchkrl.models.tables import Array, Law
+
+
+class Problem(NamedTuple):
+    """A `Tracker`. The unknowns are each block's effects, as shares of their ranges.
+
+    The cost and the limits are sampled at some of the horizon's steps, each standing for
+    `sample_weights` of them. The law is linearised anew at those and where `relinearised` says.
+    """
+
+    iterations: int
+    newton_steps: int
+    outputs_outnumber: int  # Whether there are more outputs than actions to move them.
+    block_of: Array  # [step]
+    relinearised: Array  # [step]
+    block_lengths: Array
+    shifted: Array  # The block of the last plan in which each block starts, one step on.
+    ramps: Array  # A block's jump stands for a ramp of so many steps.
+    sample_times: Array
+    sample_weights: Array
+
+    outputs: Array
+    spread: Array
+    error_weights: Array  # [stage, reading]
+    setpoint_low: Array
+    setpoint_high: Array
+    tolerance: Array  # A setpoint that is missed by less is reached.
+    small_error: float
+    small_move: float
+    move_weight: float
+    least_slope: float
+    max_move: Array
+    options: Array  # [option, action], for actions with levels.
+
+    limited: Array  # The readings that have a limit.
+    limit_low: Array  # [stage, reading]
+    limit_high: Array
+    limit_scales: Array  # [sample, limited]: the root of the penalty on passing one.
+    noise_variance: Array
+    deviations: float
+    widest_margin: float
+    soft: float
+
+    trades: Array  # [trade, action]
+    idle_share: Array
+    first_guess: Array
+    opposed: float
+    overridden: float
+    own_cost: int = 0  # The address of a function that adds a cost to the quadratic programme.
+
+
+class Memory(NamedTuple):
+    """What a tracker keeps from one step to the next, in this order in one row of numbers.
+
+    Attributes:
+        action_known: whether `action` is known to be in force, and is not a guess.
+        aimed: whether there are setpoints.
+        command: what an action with levels follows in the mean, and else the action itself.
+        residue: what rounding the command to those levels has left over (error diffusion).
+        preferred: where the actions were last put from outside.
+        setpoint: [stage, output], flat.
+    """
+
+    action_known: Array
+    aimed: Array
+    unreachable: Array
+    action: Array
+    command: Array
+    residue: Array
+    preferred: Array
+    setpoint: Array
+    plan: Array
+
+
+def memory_sizes(law: Law, problem: Problem) -> list[int]:
+    setpoints = len(problem.error_weights) * len(problem.outputs)
+    return [1, 1, 1, *[law.effects] * 4, setpoints, len(problem.ramps) * law.effects]
+
+
+class Programme(NamedTuple):
+    """Minimise d' hessian d + 2 slope' d, plus the square of how far each of `rows` times d lies
+    outside `below` to `above`, for the change d of a plan that stays within `least` and `most`.
+
+    `hessian` is its lower triangle, row by row. `rows` is flat. The rest is scratch space.
+    """
+
+    hessian: Array
+    slope: Array
+    least: Array
+    most: Array
+    rows: Array
+    below: Array
+    above: Array
+    factor: Array
+    step: Array
+    held: Array
+    side: Array
+
+    @classmethod
+    def of(cls, unknowns: int, rows: int) -> "Programme":
+        triangle = math.comb(unknowns + 1, 2)
+        sizes = triangle, *[unknowns] * 3, rows * unknowns, rows, rows, triangle, unknowns
+        return cls(*map(np.zeros, (*sizes, unknowns, rows)))
+
+
+class Work(NamedTuple):
+    """Scratch space for a decision. In C these are on the stack."""
+
+    load: Array  # Of the scenario that is being followed.
+    path: Array  # The uncertain state along the plan.
+    about: Array  # The values at which the law was last linearised.
+    pace: Array  # The readings' change at this step.
+    earlier_pace: Array
+    entry: Array  # For each tap, the unknown that it reads, or -1.
+    directions: Array  # The derivatives of `path` by the unknowns, flat.
+    last: Array  # The shares from which the first move counts.
+    gain: Array  # The curves' slopes there.
+    shares: Array
+    variance: Array  # [sample, limited], flat.
+    rest_variance: Array
+    estimate_variance: Array
+    seen: Array
+    sampled: Array  # For an own cost: [sample, reading, unknowns and then the reading itself].
+
+    @classmethod
+    def of(cls, law: Law, problem: Problem) -> "Work":
+        readings, effects, taps = law.readings, law.effects, len(law.tap_input)
+        unknowns, samples = len(problem.ramps) * effects, len(problem.sample_times)
+        sizes: dict[str, Any] = dict.fromkeys(cls._fields, readings)
+        sizes |= dict.fromkeys(["last", "gain", "shares"], effects)
+        sizes |= {
+            "path": law.uncertain,
+            "about": law.uncertain + taps,
+            "directions": law.uncertain * unknowns,
+            "variance": samples * len(problem.limited),
+            "seen": readings + law.inputs - effects,
+            "sampled": (samples, readings, unknowns + 1),
+        }
+        return cls._make(map(np.zeros, sizes.values()))._replace(entry=np.zeros(taps, np.int64))

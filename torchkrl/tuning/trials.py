@@ -1,0 +1,210 @@
+"""Closed-loop trials in the model: a step of each output's setpoint, and then a load.
+
+They serve tuning, the controller report and the exports.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torchkrl.dynamics import Controls, States, rollout
+from torchkrl.envs import Task
+from torchkrl.gp.regression import Normals
+from torchkrl.models.learned import LearnedDynamics
+from torchkrl.objectives.limits import DEVIATIONS
+from torchkrl.planners.tracking.tracker import Tracker
+from torchkrl.policies.agent import Agent
+from torchkrl.policies.compiled import CompiledTracker, is_compilable
+from torchkrl.spaces import as_array, tensor
+from torchkrl.streams import Streams
+
+# From the readings with any disturbances, and the outputs' setpoints.
+Control = Callable[[States, Float[Tensor, "point output"]], Controls]
+# From the actions in force.
+Start = Callable[[Controls], Control]
+
+# The load is this share of each action's range.
+LOAD = 0.08
+# A step is about so many times the noise, or its settling could not be seen.
+STEP_NOISES = 100
+# A run that has diverged is held this many spreads away.
+FARTHEST = 1e3
+
+
+class Plants(NamedTuple):
+    """Draws from the posterior, each with a factor on the actions, and some a step late."""
+
+    normals: Normals
+    gains: Float[Tensor, "plant"]
+    late: Bool[Tensor, "plant"]
+
+
+def posterior_plants(model: LearnedDynamics, draws: int) -> Plants:
+    """The model's mean, and then so many draws."""
+    normals = model.normals(draws)
+    ones = normals.new_ones(len(normals))
+    return Plants(normals, ones, ones < 0)
+
+
+class Outcome(NamedTuple):
+    """The true readings less their setpoints, and the actions."""
+
+    errors: Float[Tensor, "step control plant output reading"]
+    actions: Float[Tensor, "step control plant output action"]
+
+
+def allowed_setpoints(
+    tracker: Tracker,
+) -> tuple[Float[Tensor, "reading"], Float[Tensor, "reading"]]:
+    """Those so far inside the limits that the sensors' noise does not reach them."""
+    margins = DEVIATIONS * tracker.sensor.sqrt()
+    return tracker.objective.limits.tightened(margins, margins.new_zeros(()).long())
+
+
+@dataclass(frozen=True)
+class Trials:
+    """Each output starts at rest in `starts`.
+
+    After half a `segment` its setpoint steps to `goal`. A segment later, a load acts for one more.
+    """
+
+    tracker: Tracker
+    starts: Float[Tensor, "output observed"]
+    goal: Float[Tensor, "reading"]
+    segment: int
+
+    @classmethod
+    def of(cls, tracker: Tracker, seen: Float[Tensor, "row observed"]) -> "Trials":
+        """Steps of one or two spreads, to the first setpoints from nearer the data's middle."""
+        setpoints, middle = tracker.objective.reward, seen.mean(0)
+        outputs, spread, (least, most) = (
+            setpoints.outputs,
+            setpoints.spread,
+            allowed_setpoints(tracker),
+        )
+        (low, high), goal = seen[:, : len(spread)].aminmax(dim=0), middle[: len(spread)].clone()
+        goal[outputs] = (
+            (goal + spread / 2)[outputs] if setpoints.first is None else setpoints.first[0]
+        )
+        goal = goal.clamp(low, high).clamp(least, most)
+        starts = torch.cat([goal, middle[len(goal) :]]).repeat(len(outputs), 1)
+        sizes = (STEP_NOISES * tracker.sensor.sqrt()).clamp(spread, 2 * spread)
+        # An angle's stays far from the other way round.
+        sizes[setpoints.angles] = sizes[setpoints.angles].clamp(max=math.pi / 2)
+        for row, dim in enumerate(outputs):
+            options = goal[dim] + sizes[dim] * tensor([-1.0, 1.0], seen.device)
+            options = options.clamp(low[dim], high[dim]).clamp(least[dim], most[dim])
+            merit = (options - goal[dim]).abs() * 2 - (options - middle[dim]).abs()
+            starts[row, dim] = options[merit.argmax()]
+        return cls(tracker, starts, goal, max(3 * tracker.horizon // 2, 40))
+
+    @property
+    def stepped(self) -> slice:
+        return slice(self.segment // 2, self.segment // 2 + self.segment)
+
+    def run(self, start: Start, controls: int, plants: Plants) -> Outcome:
+        """`start` gets a row for each control, plant and output."""
+        tracker, size, steps = self.tracker, len(self.goal), self.stepped.stop + self.segment
+        model, setpoints, (low, high) = tracker.model, tracker.objective.reward, tracker.bounds
+        shape = controls, len(plants.gains), len(self.starts)
+        starts, actions = (
+            part.repeat(shape[0] * shape[1], 1)
+            for part in (self.starts, tracker.holding(self.starts))
+        )
+        normals, gains, late = (
+            part.repeat_interleave(shape[2], 0).repeat(controls, *[1] * (part.ndim - 1))
+            for part in plants
+        )
+        plant, control = model.drawn(normals) if normals.any() else model, start(actions)
+        wanted = self.goal.repeat(steps, len(starts), 1)
+        wanted[: self.stepped.start] = starts[:, :size]
+        noise = Streams.seeded(0, 1, low.device).normal("trial", 0, steps, size)[0]
+        noise = pad(noise * tracker.sensor.sqrt(), (0, starts.shape[1] - size))
+        first, taken, far = model.effects(actions), [actions], FARTHEST * setpoints.spread
+        # Towards the middle, where the actuator has room to answer.
+        load = LOAD * (high - low) * (2.0 * (first > (low + high) / 2) - 1)
+
+        def effects(states: States, time: int) -> Controls:
+            taken.append(
+                control(model.seen(states) + noise[time], wanted[time][:, setpoints.outputs])
+            )
+            acting = model.effects(taken[-2].where(late[:, None], taken[-1]))
+            return first + gains[:, None] * (acting - first) + load * (time >= self.stepped.stop)
+
+        def move(states: States, effects: Controls) -> States:
+            offsets = states[:, :size] - self.goal
+            change = (offsets + plant.change(states, effects).nan_to_num(0)).clamp(
+                -far, far
+            ) - offsets
+            return model.after(states, effects, change)
+
+        path = rollout(move, effects, model.at_rest(starts, first), steps).states[:-1]
+        errors = model.wrapped(path[..., :size] - wanted)
+        return Outcome(errors.unflatten(1, shape), torch.stack(taken[1:]).unflatten(1, shape))
+
+    def error(self, outcome: Outcome) -> Float[Tensor, "control plant"]:
+        """The mean absolute error from the step on, in spreads."""
+        setpoints = self.tracker.objective.reward
+        weights, errors = setpoints.weights[0].sqrt(), outcome.errors[self.stepped.start :]
+        return errors.abs().mean((0, 3)) @ (weights / weights.sum() / setpoints.spread)
+
+    def chatter(self, outcome: Outcome) -> Float[Tensor, "control plant action"]:
+        """The mean move as a share of the range, while the loop should be at rest."""
+        (low, high), half = self.tracker.bounds, self.segment // 2
+        moves = outcome.actions.diff(dim=0).abs() / (high - low)
+        calm = moves[half // 2 : half - 1], moves[self.stepped.stop - half // 2 : self.stepped.stop]
+        return torch.cat([*calm, moves[-half // 2 :]]).mean((0, 3))
+
+
+def _in_torch(agent: Agent, in_force: Controls) -> Control:
+    memory = None
+
+    def control(seen: States, setpoints: Tensor) -> Controls:
+        nonlocal memory
+        if memory is None:
+            memory = agent.applied(agent.initial_state(seen), in_force)
+        actions, memory = agent.advance(seen, agent.aimed(memory, setpoints))
+        return actions
+
+    return control
+
+
+def _compiled(agents: tuple[Agent, ...], in_force: Controls) -> Control:
+    task = Task(agents[0].observer.observations, agents[0].planner.mdp.dynamics.spaces()[1])
+    applied = list(as_array(in_force).reshape(len(agents), -1, in_force.shape[1]))
+    trackers = [CompiledTracker(agent, task, len(applied[0])) for agent in agents]
+
+    def control(seen: States, setpoints: Tensor) -> Controls:
+        given = (
+            as_array(part).reshape(len(agents), -1, part.shape[1]) for part in (seen, setpoints)
+        )
+        applied[:] = (
+            each.step(*rows)[0] for each, *rows in zip(trackers, *given, applied, strict=True)
+        )
+        return seen.new_tensor(np.concatenate(applied))
+
+    return control
+
+
+def driven_by(*agents: Agent) -> Start:
+    """Each is one of a trial's controls."""
+
+    def start(in_force: Controls) -> Control:
+        if all(map(is_compilable, agents)):
+            return _compiled(agents, in_force)
+        each = list(map(_in_torch, agents, in_force.chunk(len(agents))))
+        return lambda *given: torch.cat(
+            [
+                control(*rows)
+                for control, *rows in zip(each, *(x.chunk(len(each)) for x in given), strict=True)
+            ]
+        )
+
+    return start

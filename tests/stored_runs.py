@@ -12,6 +12,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from cases import CASES, SMALL_GP, Case
+from own_cost import Fuel
+from own_dynamics import TankMPC
 from test_log_learning import slider_log
 
 import torchkrl
@@ -75,10 +77,14 @@ def stored_cases(scratch):
     def with_step(step):
         return GPPolicyIteration(**SMALL_GP, value_step=step)
 
+    own = torchkrl.Reward(limits={0: [None, 1.5]}, cost=Fuel())
     cart = Gym("CartPole-v1", {"max_episode_steps": 30})
     return CASES | {
         "identify": on_log(Identification(memory=1)),
         "gp_mpc_memory": on_log(GPMPC(memory=1, horizon=6), goal=0, tolerance=0.5),
+        "gp_mpc_own_parts": replace(
+            on_log(TankMPC(horizon=4), goal=0, tolerance=0.5), objective=own
+        ),
         "gp_mpc_tracking": tracking(Case(GPMPC(), valve, 189)),
         "gp_mpc_exciting": tracking(Case(GPMPC(), Gym("rigs:Slider-v0"), 8)),
         "log": on_log(goal=0, tolerance=0.5),

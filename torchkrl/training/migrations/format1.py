@@ -1,10 +1,9 @@
-"""Older checkpoint formats, brought up to date as plain dicts."""
+"""From format 1, which had no objective, and named each record by its class."""
 
 import itertools
 import math
 from typing import Any
 
-# Format 1 named each record by its class.
 KINDS = {
     "Space": "space",
     "Actions": "actions",
@@ -66,14 +65,10 @@ def _agent(outlook: Any, plan: Any, search: Any, gamma: float, home: Any) -> dic
     return {"kind": "agent", "observer": observer, "planner": planner}
 
 
-def _from_format_1(state: dict[str, Any]) -> None:
+def from_format_1(state: dict[str, Any]) -> None:
     state["objective"] = {"component": "reward", "module": "torchkrl", "settings": {}}
     extra = state["learner_state"].get("_extra_state")
     if isinstance(extra, dict):
         extra |= {
             key: _record(extra[key]) for key in {"agents", "explorers", "errors"} & set(extra)
         }
-
-
-# Entry n - 1 changes a checkpoint of format n into one of format n + 1, in place.
-MIGRATIONS = [_from_format_1]

@@ -38,9 +38,10 @@ class Candidate(NamedTuple):
     source: Path
     runs: Path
     handicap: float = 0.0
+    measure: str = "result"  # One run can be judged in several ways.
 
     def result_file(self, draw: Draw) -> Path:
-        return self.runs / str(draw) / f"result-{self.handicap:g}.json"
+        return self.runs / str(draw) / f"{self.measure}-{self.handicap:g}.json"
 
 
 def _git(*arguments: str) -> bytes:

@@ -15,6 +15,7 @@ DEFINITIONS = {
     "loops": ("draws.py", "loops.py", "processes.py", "process_logs.py", "pid.py"),
     "machines": ("draws.py", "machines.py", "mechanisms.py", "equations.py", "references.json"),
 }
+DEFINITIONS["limits"] = (*DEFINITIONS["loops"], "limits.py")
 
 
 def home() -> Path:

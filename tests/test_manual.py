@@ -16,7 +16,7 @@ from torchkrl.components import built_in
 from torchkrl.training.settings import KEYS
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "DEVELOPERS.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(sh|python|c)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 NO_FIGURES = "report.figures=false"
 TEXTS = {page: page.read_text("utf-8") for page in PAGES}

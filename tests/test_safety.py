@@ -130,6 +130,24 @@ def test_after_wild_readings_it_is_soon_back_at_its_setpoint(stored, steps):
         assert abs(true[125:] - 45).max() < 5 * NOISE
 
 
+def test_a_limit_holds_under_the_disturbances_of_the_log_and_the_run_says_at_what_cost(
+    hurry, tmp_path
+):
+    hurry(longest_dead_time=4, warm_up_rows=10, longest_free_run=40, smoothing_iterations=5)
+    rng = np.random.default_rng(0)
+    plant = Plant(lambda u, d: 20 + 0.6 * u[0] + 5 * rng.normal(), ())
+    run = trained(plant, tmp_path, limits={"air": [None, 55]})
+    margin = run.summary["predicted_control"]["wide_margins"]["air"]
+    assert any(
+        f"keeps 'air' up to {margin:.3g} inside its limit" in x for x in run.summary["warnings"]
+    )
+    for policy in both(tmp_path):
+        rows, statuses = follow(policy, plant, [55] * 600, [0])
+        assert (rows[:, 0] > 55 + NOISE).mean() < 0.01
+        assert 5 * NOISE < 55 - rows[100:, 0].mean() < 1.5 * margin
+        assert (statuses == torchkrl.PolicyStatus.UNREACHABLE).mean() > 0.95
+
+
 def test_a_disturbance_beyond_its_logged_range_leaves_no_offset(stored):
     plant = Plant(lambda u, d: 20 + 0.5 * u[0] - 22, ())
     for policy in stored("disturbance")[1]:

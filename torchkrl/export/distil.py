@@ -1,4 +1,4 @@
-"""A trajectory planner as a kernel expansion, by DAgger (Ross, Gordon and Bagnell, 2011).
+"""A trajectory planner as a kernel expansion, by dataset aggregation (DAgger).
 
 The planner drives in the first round, from where episodes begin, and the expansion in the others.
 Later rounds reach out to all the data only gradually. Data gathered while exploring can be far

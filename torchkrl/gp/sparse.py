@@ -1,6 +1,6 @@
 """A GP on a few centres whose weights were fitted to many rows, and keep their covariance.
 
-This is the projected process of Rasmussen and Williams (2006, section 8.3.4).
+This is the projected process approximation, also called the deterministic training conditional.
 """
 
 from functools import cached_property

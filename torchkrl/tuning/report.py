@@ -20,6 +20,8 @@ BAND, RISE = 0.05, (0.1, 0.9)
 AS_GOOD = 1.05
 # An offset of this share of the step is a failure to follow.
 LOST = 0.2
+# A limit's margin is worth a warning at so many deviations of the sensor's noise.
+WIDE_MARGIN = 5.0
 # Each figure's range is over so many draws from the posterior.
 DRAWS = 19
 
@@ -62,6 +64,11 @@ class ControllerReport:
             f"The data shows no effect of {name!r} on what is controlled, so the controller leaves "
             "it where it was put. If it has one, log larger steps of it."
             for name in self.summary.get("held_actions", ())
+        ]
+        said += [
+            f"The controller keeps {name!r} up to {margin:.3g} inside its limit, since the data "
+            "shows disturbances that were not measured. To rest nearer, log a time without them."
+            for name, margin in self.summary.get("wide_margins", {}).items()
         ]
         for name, step in self.summary["steps"].items():
             offset = step["gp_mpc"]["offset"]
@@ -124,6 +131,10 @@ def predict_trials(
     summary = {"steps": steps, "pi": gains, "error_ratio": ours / max(theirs, 1e-300)}
     summary |= {"pi_is_as_good": theirs <= AS_GOOD * ours, "horizon": tracker.horizon}
     summary["held_actions"] = list(compress(actions, tracker.held))
+    margins = tracker.resting_margin
+    wide = tracker.objective.limits.limited & (margins > WIDE_MARGIN * tracker.sensor.sqrt())
+    pairs = zip(names, (margins * scales[: len(margins)]).tolist(), strict=True)
+    summary["wide_margins"] = dict(compress(pairs, wide))
     times = torch.arange(errors.shape[1], device=goal.device)[:, None]
     setpoints = starts.where(times < trials.stepped.start, goal)
     taken = torch.stack([each.actions[:, 0] for each in outcomes])

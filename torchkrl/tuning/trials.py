@@ -18,7 +18,6 @@ from torchkrl.dynamics import Controls, States, rollout
 from torchkrl.envs import Task
 from torchkrl.gp.regression import Normals
 from torchkrl.models.learned import LearnedDynamics
-from torchkrl.objectives.limits import DEVIATIONS
 from torchkrl.planners.tracking.tracker import Tracker
 from torchkrl.policies.agent import Agent
 from torchkrl.policies.compiled import CompiledTracker, is_compilable
@@ -63,8 +62,8 @@ class Outcome(NamedTuple):
 def allowed_setpoints(
     tracker: Tracker,
 ) -> tuple[Float[Tensor, "reading"], Float[Tensor, "reading"]]:
-    """Those so far inside the limits that the sensors' noise does not reach them."""
-    margins = DEVIATIONS * tracker.sensor.sqrt()
+    """Those so far inside the limits that the tracker can rest on them."""
+    margins = tracker.resting_margin
     return tracker.objective.limits.tightened(margins, margins.new_zeros(()).long())
 
 

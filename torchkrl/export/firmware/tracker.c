@@ -167,7 +167,7 @@ static APART void carry_out(PREFIX_state *state)
     EACH(i, EFFECTS) state->residue[i] = clamp(state->residue[i] - state->action[i], -action_range(i), action_range(i));
 }
 
-/* Whether a setpoint is past a limit, or the plan ends stuck and too slow to arrive later. */
+/* Whether a setpoint is in a limit's margin, or the plan ends stuck and too slow to arrive. */
 static APART int is_unreachable(const PREFIX_state *state, const work *w)
 {
     int stage = stage_of(HORIZON - 1), stuck = OUTPUTS_OUTNUMBER, unreachable = 0;
@@ -181,9 +181,9 @@ static APART int is_unreachable(const PREFIX_state *state, const work *w)
     }
     EACH(i, PREFIX_SETPOINTS) {
         int k = INDEX(outputs, i);
-        float asked = asked_for(state, stage, i), slack = AT(tolerance, k);
-        float allowed = clamp(asked, AT(limit_low, stage * READINGS + k), AT(limit_high, stage * READINGS + k));
-        allowed = clamp(allowed, AT(setpoint_low, k), AT(setpoint_high, k));
+        float asked = asked_for(state, stage, i), slack = AT(tolerance, k), bounds[2];
+        if (LIMITED) tightened(w, stage, k, state->x[k], 0, bounds);
+        float allowed = clamp(LIMITED ? clamp(asked, bounds[0], bounds[1]) : asked, AT(setpoint_low, k), AT(setpoint_high, k));
         float miss = w->path[k] - allowed, kept = clamp(w->pace[k] / (w->earlier_pace[k] + 1e-30f), 0, 0.999f);
         float later = miss + w->pace[k] * kept / (1 - kept);
         unreachable |= fabsf(allowed - asked) > slack;

@@ -253,7 +253,7 @@ def carry_out(m: Law, p: Problem, memory: Memory) -> None:
 
 @leaf
 def is_unreachable(m: Law, p: Problem, x: Array, memory: Memory, w: Work) -> bool:
-    """Whether a setpoint is past a limit, or the plan ends stuck and too slow to arrive later."""
+    """Whether a setpoint is in a limit's margin, or the plan ends stuck and too slow to arrive."""
     stage, stuck, unreachable = stage_of(p, len(p.block_of) - 1), p.outputs_outnumber != 0, False
     for i in range(len(memory.plan) - m.effects, len(memory.plan)):
         stuck |= abs(memory.plan[i] - 0.5) > 0.499
@@ -266,8 +266,8 @@ def is_unreachable(m: Law, p: Problem, x: Array, memory: Memory, w: Work) -> boo
         stuck |= near and p.error_weights[stage, k] <= 0
     for i in range(len(p.outputs)):
         k, asked = p.outputs[i], asked_for(m, p, x, memory, stage, i)
-        allowed = clamp(asked, p.limit_low[stage, k], p.limit_high[stage, k])
-        allowed = clamp(allowed, p.setpoint_low[k], p.setpoint_high[k])
+        low, high = tightened(p, w, stage, k, x[k], 0.0)
+        allowed = clamp(clamp(asked, low, high), p.setpoint_low[k], p.setpoint_high[k])
         miss, kept = w.path[k] - allowed, clamp(w.pace[k] / (w.earlier_pace[k] + 1e-30), 0.0, 0.999)
         later = miss + w.pace[k] * kept / (1 - kept)
         unreachable |= abs(allowed - asked) > p.tolerance[k]

@@ -2,6 +2,7 @@
 
 import math
 from functools import cached_property
+from itertools import pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -127,6 +128,11 @@ class Tracker(Planner):
         return low - FARTHEST / 2 * self.data_range, high + FARTHEST / 2 * self.data_range
 
     @cached_property
+    def resting_margin(self) -> Float[Tensor, "reading"]:
+        """The widest that a limit's margin is at rest: a filter does better than its sensor."""
+        return DEVIATIONS * (self.sensor + self.noise_variance).sqrt()
+
+    @cached_property
     def law(self) -> Law:
         return law_of(self.model, self.origin, self.scenarios)
 
@@ -134,17 +140,15 @@ class Tracker(Planner):
     def problem(self) -> Problem:
         model, goal, device = self.model, self.objective, self.held.device
         setpoints, limits, origin = goal.reward, goal.limits, self.origin[: model.readings]
-        first = setpoints.first if setpoints.first is not None else origin[None]
-        stages = torch.arange(
-            max(map(len, (first, setpoints.weights, limits.low, limits.high))), device=device
-        )
-        low, high = limits.tightened(0 * origin, stages)
-        dead_times = model.dead_times[: len(self.held)]
+        staged = setpoints.first, setpoints.weights, limits.low, limits.high
+        stages = torch.arange(max(len(rows) for rows in staged if rows is not None), device=device)
+        (low, high), limited = limits.tightened(0 * origin, stages), limits.limited.nonzero()[:, 0]
+        count, samples = len(self.held), None if goal.cost else self.samples
         steps = blocking.blocks(self.horizon, max(model.dead_times), self.blocks)
-        steps |= blocking.samples(
-            self.horizon, min(dead_times), None if goal.cost else self.samples
+        steps |= blocking.samples(self.horizon, min(model.dead_times[:count]), samples)
+        penalties = np.outer(
+            SOFT * steps["sample_weights"], as_array(setpoints.spread[limited]) ** -2
         )
-        limited = limits.limited.nonzero()[:, 0]
         typical = self.shares(model.actions_for(model.typical_actions))
         return as_tables(
             Problem,
@@ -163,14 +167,11 @@ class Tracker(Planner):
             move_weight=float(goal.move_weight),
             least_slope=LEAST_SLOPE,
             max_move=self.max_move * (1 - 1e-6),  # So that a float's rounding cannot pass it.
-            options=np.array(model.encoding.actions.choices or (), float).reshape(
-                -1, len(self.held)
-            ),
+            options=np.array(model.encoding.actions.choices or (), float).reshape(-1, count),
             limited=limited,
             limit_low=low - origin,
             limit_high=high - origin,
-            limit_scales=np.sqrt(SOFT * steps["sample_weights"])[:, None]
-            / as_array(setpoints.spread[limited]),
+            limit_scales=np.sqrt(penalties),
             noise_variance=self.noise_variance,
             deviations=DEVIATIONS,
             widest_margin=WIDEST_MARGIN,
@@ -191,21 +192,18 @@ class Tracker(Planner):
         return Scratch.of(law, directions), Work.of(law, problem), Programme.of(unknowns, rows)
 
     @cached_property
-    def _ends(self) -> list[int]:
-        return np.cumsum(memory_sizes(self.law, self.problem)).tolist()
+    def _parts(self) -> list[slice]:
+        edges = np.cumsum([0, *memory_sizes(self.law, self.problem)]).tolist()
+        return list(starmap(slice, pairwise(edges)))
 
     def memory(self, state: Any) -> Any:
         """A `Memory` of views of the state's last axis, for a tensor or an array."""
-        return Memory(
-            *(state[..., a:b] for a, b in zip([0, *self._ends], self._ends, strict=False))
-        )
+        return Memory._make(state[..., part] for part in self._parts)
 
     def is_compilable(self) -> bool:
         """Whether it runs with no call back into Python."""
-        parts = self, self.objective, self.objective.reward
-        return (
-            all(map(is_built_in, parts)) and self.model.is_compilable() and not self.objective.cost
-        )
+        plain = all(map(is_built_in, (self, self.objective, self.objective.reward)))
+        return plain and self.model.is_compilable() and self.objective.cost is None
 
     def _planned(
         self, state: PlannerState, states: States, found: Float[Tensor, "point kind reading"]
@@ -216,26 +214,17 @@ class Tracker(Planner):
 
         (scratch, work, programme), model, cost = self.scratch(), self.model, self.objective.cost
         law = None if model.is_compilable() else own_law(model, self.origin, scratch)
-        rows, states, origin = (
-            as_array(state),
-            states - self._state_origin,
-            self.origin[: model.readings],
-        )
-        for row, x, seen, own in zip(
-            rows, *map(as_array, (states, model.seen(states), found)), strict=True
-        ):
-            memory, work.seen[:] = self.memory(row), seen
-            term = (
-                None
-                if cost is None
-                else own_cost(cost, self.problem, origin, x, memory.plan, work, programme)
-            )
+        rows, states = as_array(state), states - self._state_origin
+        given = map(as_array, (states, model.seen(states), found))
+        for row, x, seen, own in zip(rows, *given, strict=True):
+            memory, work.seen[:], term = self.memory(row), seen, None
+            if cost is not None:
+                origin = self.origin[: model.readings]
+                term = own_cost(cost, self.problem, origin, x, memory.plan, work, programme)
             with callback(law) as law_address, callback(term) as term_address:
-                tables = (
-                    self.law._replace(own_law=law_address),
-                    self.problem._replace(own_cost=term_address),
-                )
-                plan_once(*tables, x, own, memory, scratch, work, programme)
+                tables = self.law._replace(own_law=law_address)
+                problem = self.problem._replace(own_cost=term_address)
+                plan_once(tables, problem, x, own, memory, scratch, work, programme)
         return state.new_tensor(rows)
 
     @cached_property
@@ -244,7 +233,10 @@ class Tracker(Planner):
 
     def first_state(self, points: int) -> PlannerState:
         """Before it has taken over: with the first setpoints, and nothing else."""
-        state, first = self.origin.new_zeros(points, self._ends[-1]), self.objective.reward.first
+        state, first = (
+            self.origin.new_zeros(points, self._parts[-1].stop),
+            self.objective.reward.first,
+        )
         return state if first is None else self.aimed(state, first.expand(points, -1, -1))
 
     def initial_state(self, states: States) -> PlannerState:

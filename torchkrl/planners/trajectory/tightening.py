@@ -1,4 +1,4 @@
-"""Limits tightened by the covariance along a plan, as in Hewing, Kabzan and Zeilinger (2020)."""
+"""Constraint tightening, as in stochastic MPC: margins from the covariance along a plan."""
 
 import math
 

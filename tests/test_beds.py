@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import control
 import numpy as np
@@ -15,7 +16,7 @@ from scipy.interpolate import RegularGridInterpolator
 from scipy.optimize import linprog
 
 from benchmarks.beds import equations as eq
-from benchmarks.beds import loops, machines, mechanisms, pid, processes, references, tables
+from benchmarks.beds import limits, loops, machines, mechanisms, pid, processes, references, tables
 from benchmarks.beds.draws import SEEDS
 from benchmarks.beds.process_logs import KINDS, record, write_log
 from benchmarks.beds.processes import Plant, Signals, draw_loop, lags, plant_of
@@ -303,4 +304,24 @@ def test_a_bed_is_stopped_goes_on_and_draws_the_same_again(tmp_path):
     assert (
         len({path.read_text().split(",")[0] for path in tmp_path.rglob("0/bump/result-0.json")})
         == 1
+    )
+
+
+@pytest.mark.parametrize("noises", [-8, -2, 4])
+def test_the_limit_trial_measures_where_the_true_output_rests(noises):
+    """This controller holds the action that rests so many noises past the limit."""
+    loop = processes.draw_loop("three_lags", 0)
+    wanted, deviation = (
+        limits.setpoints_of(loop),
+        np.hypot(loop.noise, loop.plant.converter / 12**0.5),
+    )
+    action = loop.units.action(
+        loop.rest + limits.SHARE * wanted + np.sign(wanted) * noises * deviation
+    )
+    found = limits.beyond(loop, SimpleNamespace(reset=lambda: None, step=lambda *_, **__: action))
+    assert limits.resting_distance(found) == pytest.approx(abs(noises), abs=0.05)
+    assert (limits.share_beyond(found) > 0.5) if noises > 1 else (limits.share_beyond(found) == 0)
+    low, high = limits.limits_of(loop)["y1"]
+    assert (high if low is None else low) == pytest.approx(
+        loop.units.reading(limits.SHARE * wanted)[0]
     )

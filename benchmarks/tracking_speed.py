@@ -39,11 +39,9 @@ def in_osqp(run: Run) -> Step:
     for block in blocks:
         free, forced = a @ free, a @ forced + b @ np.eye(2, size, 2 * block)
         by_state.append(c @ free), by_plan.append(c @ forced)
-    by_state, by_plan, moves = (
-        np.vstack(by_state),
-        np.vstack(by_plan),
-        np.eye(size) - np.eye(size, k=-2),
-    )
+    by_state = np.vstack(by_state)
+    by_plan = np.vstack(by_plan)
+    moves = np.eye(size) - np.eye(size, k=-2)
     hessian, solver = by_plan.T @ by_plan + MOVE_WEIGHT * moves.T @ moves, osqp.OSQP()
     bounds = np.full(size, -50.0), np.full(size, 50.0)
     solver.setup(
@@ -53,10 +51,8 @@ def in_osqp(run: Run) -> Step:
         *bounds,
         verbose=False,
     )
-    of_readings, of_setpoints = (
-        by_plan.T @ by_state @ c.T,
-        by_plan.T @ np.tile(np.eye(2), (len(blocks), 1)),
-    )
+    of_readings = by_plan.T @ by_state @ c.T
+    of_setpoints = by_plan.T @ np.tile(np.eye(2), (len(blocks), 1))
 
     def step(seen: Array, wanted: Array, last: Array) -> Array:
         slope = of_readings @ (seen - middle) - of_setpoints @ (wanted - middle)
@@ -126,10 +122,8 @@ def main(seed: int) -> None:
     env = gymnasium.make("Pendulum-v1").unwrapped
     env.reset(seed=0)
     jobs["bare"] = partial(replay, lambda *_: env.step(action), inputs)
-    seconds, tracker = (
-        interleaved(jobs, ROUNDS) | interleaved(slow, 1),
-        plain.learner.agents[0].planner,
-    )
+    seconds = interleaved(jobs, ROUNDS) | interleaved(slow, 1)
+    tracker = plain.learner.agents[0].planner
     unit = seconds.pop("bare") / len(inputs)
     print(
         f"{processor()}: a bare step takes {1e6 * unit:.0f} us. "

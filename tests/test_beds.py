@@ -311,10 +311,8 @@ def test_a_bed_is_stopped_goes_on_and_draws_the_same_again(tmp_path):
 def test_the_limit_trial_measures_where_the_true_output_rests(noises):
     """This controller holds the action that rests so many noises past the limit."""
     loop = processes.draw_loop("three_lags", 0)
-    wanted, deviation = (
-        limits.setpoints_of(loop),
-        np.hypot(loop.noise, loop.plant.converter / 12**0.5),
-    )
+    wanted = limits.setpoints_of(loop)
+    deviation = np.hypot(loop.noise, loop.plant.converter / 12**0.5)
     action = loop.units.action(
         loop.rest + limits.SHARE * wanted + np.sign(wanted) * noises * deviation
     )

@@ -280,10 +280,8 @@ def test_a_limit_can_differ_from_stage_to_stage(line):
     mdp, data = line
     high = torch.tensor([[3.0]] * 4 + [[0.6]]).double()
     objective = replace(mdp.objective, limits=Limits(-torch.inf * high, high))
-    planner, start = (
-        design(replace(mdp, objective=objective), data, repeat=1, horizon=7),
-        torch.zeros(1, 1).double(),
-    )
+    planner = design(replace(mdp, objective=objective), data, repeat=1, horizon=7)
+    start = torch.zeros(1, 1).double()
     state = planner.initial_state(start)
     for _ in range(3):
         state = planner.act(start, state)[1]

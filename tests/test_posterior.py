@@ -104,10 +104,8 @@ def test_with_noisy_readings_the_variance_is_that_of_fits_to_other_noise():
 
 def exact_gp():
     env = torchkrl.Pendulum()
-    data, noise = (
-        env.sample(Streams.seeded(0, 1), 40).replica(0),
-        Streams.seeded(1, 1).normal("noise", 0, 40, 2)[0],
-    )
+    data = env.sample(Streams.seeded(0, 1), 40).replica(0)
+    noise = Streams.seeded(1, 1).normal("noise", 0, 40, 2)[0]
     return fit_dynamics(
         Encoding(*env.spaces()), data._replace(next_states=data.next_states + 0.05 * noise), 40
     )
@@ -124,10 +122,8 @@ def test_draws_have_the_posteriors_mean_and_variance(made):
     """At a centre, where all that is unknown is in the weights."""
     gp, normals = (model := made()).gp, model.normals(4000)
     point = gp.input_mean + gp.input_scale * gp.inputs[5:6]
-    (mean, variance), drawn = (
-        gp.predict(point),
-        model.drawn(normals).gp.mean(point.expand(4001, -1)),
-    )
+    mean, variance = gp.predict(point)
+    drawn = model.drawn(normals).gp.mean(point.expand(4001, -1))
     np.testing.assert_allclose(drawn[0], mean[0], atol=1e-8)
     np.testing.assert_allclose((drawn[1:] - mean).square().mean(0), variance[0], rtol=0.1)
 

@@ -111,10 +111,8 @@ def test_the_plan_is_the_least_of_the_cost_that_is_written_down():
         tracker.objective.reward, first=start[:, :2] + 0.3 * ramp, weights=ramp.flip(0).repeat(1, 2)
     )
     mdp = replace(tracker.mdp, objective=replace(tracker.objective, reward=goal, move_weight=0.7))
-    tracker, load = (
-        replace(tracker, mdp=mdp, iterations=200),
-        torch.tensor([[0.01, -0.02]]).double(),
-    )
+    tracker = replace(tracker, mdp=mdp, iterations=200)
+    load = torch.tensor([[0.01, -0.02]]).double()
     vars(tracker)["problem"] = tracker.problem._replace(
         block_of=np.arange(steps),
         block_lengths=np.ones(steps),

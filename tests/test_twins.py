@@ -51,10 +51,8 @@ NUMBA_ALONE = {"nearest_option", "plan_once"}
 
 @pytest.mark.parametrize(("python", "c"), TWINS.items())
 def test_twin_files_have_the_same_functions_in_the_same_order(python, c):
-    tree, text = (
-        ast.parse((PACKAGE / python).read_bytes()),
-        (PACKAGE / "export/firmware" / c).read_text(),
-    )
+    tree = ast.parse((PACKAGE / python).read_bytes())
+    text = (PACKAGE / "export/firmware" / c).read_text()
     names = [node.name for node in tree.body if isinstance(node, ast.FunctionDef)]
     assert [x for x in names if x not in NUMBA_ALONE] == re.findall(
         r"^(?:static|HELPER)[\w ]* (\w+)\(", text, re.M
@@ -102,19 +100,15 @@ def tangled(name):
     lags = Lags(encoding(2, 2, [0]), ["room"], 1, 2, [1, 0, 0], [0.5, 0.7, 0.6])
     fit = linear_fit(lags, series)
     fit = Fit(lags, series, smooth_prior(fit, 30, 0.3), fit.estimate, 0.01, fit.used).converged(5)
-    model, space = (
-        with_posterior(as_model(fit), series),
-        Space(["y0", "y1", "room"], [-np.inf] * 3, [np.inf] * 3, [0]),
-    )
+    model = with_posterior(as_model(fit), series)
+    space = Space(["y0", "y1", "room"], [-np.inf] * 3, [np.inf] * 3, [0])
     objective = Track(outputs=["y0"], limits={"y1": [-0.8, 0.4]}, max_move=[1, None])
     task = objective.applied_to(Task(space, model.encoding.actions, disturbances=1))
     tracker = replace(
         untuned(model, task, seen, 20), held=torch.tensor([False, name == "one held"])
     )
-    low, high = (
-        tracker.objective.limits.low,
-        tracker.objective.limits.high - torch.linspace(0, 0.1, 5)[:, None],
-    )
+    low = tracker.objective.limits.low
+    high = tracker.objective.limits.high - torch.linspace(0, 0.1, 5)[:, None]
     mdp = replace(tracker.mdp, objective=replace(tracker.objective, limits=Limits(low, high)))
     trades = tracker.trades[: not tracker.held.any()]
     agent = tuned(replace(tracker, mdp=mdp, trades=trades), Observer(space, []), 3.0, 8.0)
@@ -127,11 +121,9 @@ def tangled(name):
 
 def replayed(step, inputs):
     """With lost and wild readings among them. The first step is not told the action in force."""
-    faults, rows, applied = (
-        {20: np.nan, 33: 9999.0, **dict.fromkeys(range(110, 116), np.inf)},
-        [],
-        None,
-    )
+    faults = {20: np.nan, 33: 9999.0, **dict.fromkeys(range(110, 116), np.inf)}
+    rows = []
+    applied = None
     for time, (seen, setpoint, action) in enumerate(inputs):
         given = [faults.get(time, seen[0]), *seen[1:]], setpoint
         chosen, status = step(*(np.float32(part).astype(float) for part in given), applied)

@@ -42,10 +42,8 @@ def _with_noise(
     """A curious plan's action, with noise of up to this share of half its range."""
     planner, space, state = agent.planner, task.actions, agent.plan(memory)
     assert isinstance(planner, TrajectoryPlanner)
-    path, decision = (
-        planner.plan_in(state).states[0],
-        clock - (int(state[0, 0]) - 1) % planner.repeat,
-    )
+    path = planner.plan_in(state).states[0]
+    decision = clock - (int(state[0, 0]) - 1) % planner.repeat
     strength = noise * streams.uniform("spell", decision // planner.repeat // SPELL, 1)[0] ** 2
     if (limits := agent.observer.limits(task)) is not None:
         (low, high), spread = limits.bounds(action.device), planner.problem.spread

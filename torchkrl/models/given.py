@@ -35,11 +35,9 @@ class GivenDynamics(LearnedDynamics):
     def on(cls, dynamics: Dynamics, encoding: Encoding, data: Transitions) -> "GivenDynamics":
         """Noise in a reading makes the errors of the steps on either side of it opposite."""
         _check(dynamics, encoding, data)
-        lags, series, angles = (
-            Lags.none(encoding),
-            Series.of(encoding, data, []),
-            encoding.space.angles,
-        )
+        lags = Lags.none(encoding)
+        series = Series.of(encoding, data, [])
+        angles = encoding.space.angles
         moved = dynamics.move(data.states, data.actions)
         errors = wrap_axes(data.next_states - moved, angles)
         total = errors.square().mean(0)

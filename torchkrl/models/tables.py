@@ -115,10 +115,8 @@ def _value_origin(
 def _expansion(model: GPLaw, origin: Float[Tensor, "value"], draws: Normals) -> dict[str, Any]:
     gp, lags, angles = model.gp, model.lags, model.encoding.space.angles
     weights = [gp.weights, *(gp.weights + gp.deviations(draws) if len(draws) else ())]
-    laws, lines = (
-        [Expansion.of_mean(gp.varied(each)) for each in weights],
-        lags.readings - len(angles),
-    )
+    laws = [Expansion.of_mean(gp.varied(each)) for each in weights]
+    lines = lags.readings - len(angles)
     sources = [*embedded_dims(lags.readings, angles), *range(lags.readings, len(origin))]
     functions = [STRAIGHT] * lines + [COSINE] * len(angles) + [SINE] * len(angles)
     centres = len(gp.inputs) * bool(gp.prior.signal.max() > NO_SIGNAL)
@@ -175,10 +173,8 @@ def own_law(
     history = torch.ones_like(lags.history(state_origin(model, seen), lowest_effects(model))).diag()
 
     def change(values: Tensor) -> Tensor:
-        uncertain, inputs = (
-            values[:, : lags.uncertain],
-            values[:, lags.uncertain :] @ history[lags.tapped],
-        )
+        uncertain = values[:, : lags.uncertain]
+        inputs = values[:, lags.uncertain :] @ history[lags.tapped]
         return model.change(
             torch.cat([uncertain, inputs[:, lags.actions :]], 1), inputs[:, : lags.actions]
         )

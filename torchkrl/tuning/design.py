@@ -56,15 +56,14 @@ def _objective(model: LearnedDynamics, task: Task, seen: Seen, spread: Tensor) -
     weights[goal.outputs] = tensor(goal.weights, device) / max(goal.weights)
     first = None if goal.setpoint is None else tensor([goal.setpoint], device)
     angles, (low, high) = list(model.encoding.space.angles), task.actions.bounds(device)
+    # A little less, so that rounding the action to float32 cannot pass it.
+    max_move = tensor(goal.max_move, device) - 3e-7 * low.abs().maximum(high.abs())
     return TrackingObjective(
         model.spaces()[0],
         Setpoints(list(goal.outputs), first, weights[None], spread, angles),
         limits=Limits.of(task.limits, len(spread), device),
         cost=task.cost and StateCost.of(task.cost, model, model.at_rest(seen)),
-        # A little less, so that rounding the action to float32 cannot pass it.
-        max_move=(tensor(goal.max_move, device) - 3e-7 * low.abs().maximum(high.abs())).clamp(
-            min=0
-        ),
+        max_move=max_move.clamp(min=0),
         move_weight=1.0,
     )
 
@@ -73,10 +72,8 @@ def untuned(model: LearnedDynamics, task: Task, seen: Seen, horizon: int | None)
     """`seen` holds the data's observations."""
     readings, middle, (low, high) = seen[:, : model.readings], seen.mean(0), seen.aminmax(dim=0)
     spread = readings.std(0).where(varying(readings), 1.0)
-    objective, horizon = (
-        _objective(model, task, seen, spread),
-        horizon or _horizon(model, middle, spread),
-    )
+    objective = _objective(model, task, seen, spread)
+    horizon = horizon or _horizon(model, middle, spread)
     reach = MARGIN * (high - low).where(varying(seen), 1e-3 * high.abs())
     reach[objective.reward.angles] = math.inf
     return Tracker(
@@ -121,10 +118,8 @@ def design(model: LearnedDynamics, task: Task, seen: Seen, horizon: int | None) 
     assert task.tracking is not None
     tracker, observer = untuned(model, task, seen, horizon), Observer(task.observations, [])
     mdp = MDP(tracker.model.stand_in(), replace(tracker.objective, cost=None), 1.0)
-    trials, grid = (
-        Trials.of(tracker, seen),
-        list(itertools.product(effort().move_weights, effort().load_steps)),
-    )
+    trials = Trials.of(tracker, seen)
+    grid = list(itertools.product(effort().move_weights, effort().load_steps))
     agents = [tuned(replace(tracker, mdp=mdp), observer, *pair) for pair in grid]
     scores = merits(trials, trials.run(driven_by(*agents), len(grid), perturbed(model)))
     move_weight, load_steps = grid[int(scores.argmin())]

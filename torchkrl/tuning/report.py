@@ -94,11 +94,9 @@ def predict_trials(
     assert isinstance(tracker, Tracker)
     pi = tuned_pi(trials := Trials.of(tracker, seen))
     model, outputs = tracker.model, tracker.objective.reward.outputs
-    plants, names, own = (
-        posterior_plants(model, DRAWS),
-        model.encoding.space.names,
-        range(len(outputs)),
-    )
+    plants = posterior_plants(model, DRAWS)
+    names = model.encoding.space.names
+    own = range(len(outputs))
     outcomes = [
         trials.run(control, 1, plants) for control in (driven_by(agent), pi.control(trials))
     ]

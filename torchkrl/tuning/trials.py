@@ -83,11 +83,9 @@ class Trials:
     def of(cls, tracker: Tracker, seen: Float[Tensor, "row observed"]) -> "Trials":
         """Steps of one or two spreads, to the first setpoints from nearer the data's middle."""
         setpoints, middle = tracker.objective.reward, seen.mean(0)
-        outputs, spread, (least, most) = (
-            setpoints.outputs,
-            setpoints.spread,
-            allowed_setpoints(tracker),
-        )
+        outputs = setpoints.outputs
+        spread = setpoints.spread
+        least, most = allowed_setpoints(tracker)
         (low, high), goal = seen[:, : len(spread)].aminmax(dim=0), middle[: len(spread)].clone()
         goal[outputs] = (
             (goal + spread / 2)[outputs] if setpoints.first is None else setpoints.first[0]

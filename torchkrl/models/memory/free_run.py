@@ -109,10 +109,8 @@ class Runs(NamedTuple):
     @classmethod
     def of(cls, series: Series, folds: int) -> "Runs":
         total, device = len(series.age), series.age.device
-        index, warm_up = (
-            torch.arange(total, device=device),
-            min(effort().warm_up_rows, series.typical_length // 4),
-        )
+        index = torch.arange(total, device=device)
+        warm_up = min(effort().warm_up_rows, series.typical_length // 4)
         blocks = index.tensor_split(folds)
         fold = torch.cat([torch.full_like(block, number) for number, block in enumerate(blocks)])
         left = series.left.minimum(torch.cat([block.flip(0) - block[:1] for block in blocks]))

@@ -18,10 +18,8 @@ def affordable(model: Narx, series: Series) -> Series:
 def fit_at(model: Narx, series: Series) -> Fit:
     """The regression of these rows, linearised about the model's own estimate of them."""
     lags, least = model.lags, LEAST_NOISE * model.typical_change.square() + 1e-100
-    true, (process, sensor) = (
-        smoothed(model, series),
-        (model.process + least, model.sensor + 1e-100),
-    )
+    true = smoothed(model, series)
+    process, sensor = (model.process + least, model.sensor + 1e-100)
     slopes = model.change_and_slopes(*lags.along(true))[1][..., : lags.measured]
     estimate = Estimate(true.readings, slopes, process + sensor)
     return Fit(lags, series, model.gp, estimate, process / sensor, steps_used(lags, series))

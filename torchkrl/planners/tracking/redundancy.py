@@ -67,10 +67,8 @@ def spare_actions(
     """Those that are `ineffective`, and the `trades` among the others."""
     if len(none := 0 * model.typical_actions) == 1:
         return none.bool(), none[None][:0]
-    gains, tracked = (
-        action_gains(model, seen, steps) / objective.reward.spread[:, None],
-        objective.reward.weights.any(0),
-    )
+    gains = action_gains(model, seen, steps) / objective.reward.spread[:, None]
+    tracked = objective.reward.weights.any(0)
     held = ineffective(gains, tracked, objective.limits.limited)
     return held, trades(gains[0, -1, tracked], held)
 

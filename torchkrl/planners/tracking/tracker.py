@@ -233,10 +233,8 @@ class Tracker(Planner):
 
     def first_state(self, points: int) -> PlannerState:
         """Before it has taken over: with the first setpoints, and nothing else."""
-        state, first = (
-            self.origin.new_zeros(points, self._parts[-1].stop),
-            self.objective.reward.first,
-        )
+        state = self.origin.new_zeros(points, self._parts[-1].stop)
+        first = self.objective.reward.first
         return state if first is None else self.aimed(state, first.expand(points, -1, -1))
 
     def initial_state(self, states: States) -> PlannerState:

@@ -127,10 +127,8 @@ def _within_limits(cost: Cost, limits: Limits, span: Tensor, worth: float) -> Co
     )
     low, high = space.bounds(span.device)
     straight = span.new_tensor([dim not in space.angles for dim in range(space.size)]).bool()
-    low, high = (
-        low.masked_fill(least.isfinite() & straight, -math.inf),
-        high.masked_fill(most.isfinite() & straight, math.inf),
-    )
+    low = low.masked_fill(least.isfinite() & straight, -math.inf)
+    high = high.masked_fill(most.isfinite() & straight, math.inf)
     cost = cost.within(least, most, WALL_WIDTH * span * (cost.unit / worth) ** 0.5)
     encoding = replace(cost.encoding, space=replace(space, low=low.tolist(), high=high.tolist()))
     return replace(cost, encoding=encoding, wall_width=WALL_WIDTH * span)

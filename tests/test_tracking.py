@@ -146,7 +146,14 @@ def test_a_limits_margin_is_the_posteriors_spread_along_the_plan(run):
     x = (start - state_origin(model, tracker.origin))[0].numpy()
     scratch.effect[:] = model.typical_actions.numpy()
     from_python(propagate_variance)(
-        tracker.law, tracker.problem, x, np.zeros(1), memory, scratch, work, programme
+        tracker.law,
+        tracker.problem._replace(discrepancy=0.0),
+        x,
+        np.zeros(1),
+        memory,
+        scratch,
+        work,
+        programme,
     )
 
     draws, starts = model.drawn(model.normals(2000)), start.expand(2001, -1)
@@ -180,6 +187,15 @@ def test_a_setpoint_past_a_limit_stops_at_it_and_says_so(run):
     assert set(statuses[:80]) == {PolicyStatus.UNREACHABLE, PolicyStatus.PAST_LIMIT}
     assert statuses[:80].count(PolicyStatus.UNREACHABLE) > 60
     assert statuses[85:] == [PolicyStatus.SOUND] * 35
+
+
+def test_a_limit_holds_where_the_models_curve_is_only_near_the_valves():
+    """Margins from the posterior alone let this one pass its limit by over three noises."""
+    plant = tracking.PLANTS["valve"]()
+    bound = np.mean([plant.setpoints[0][0], plant.setpoints[1][0]])
+    run = tracking.trained(plant, 302, limits={0: [None, bound]}, max_move=[10])
+    true = plant.trial(tracking.driven(run.policy(), plant), 302)[0][:, 0, 0] + plant.schedule[:, 0]
+    assert -5 < (true[: 2 * plant.segment].max() - bound) / plant.resolution < 1
 
 
 def test_a_setpoint_that_the_actuator_cannot_hold_winds_nothing_up(run):

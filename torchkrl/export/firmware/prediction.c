@@ -34,6 +34,7 @@ static void follow(const PREFIX_state *state, int scenario, int time, scratch *s
 }
 
 /* The variance of each limited reading along the last plan, over the posterior's scenarios.
+ * To that comes the model's discrepancy, which is a share of the predicted change.
  * Each scenario has the load with which it agrees with the mean at rest here, as its filter would. */
 static APART void propagate_variance(const PREFIX_state *state, work *w, programme *q)
 {
@@ -51,9 +52,9 @@ static APART void propagate_variance(const PREFIX_state *state, work *w, program
             if (time != INDEX(sample_times, sample)) continue;
             EACH(j, LIMITED) {
                 int r = sample * LIMITED + j;
-                float y = w->path[INDEX(limited, j)];
+                float y = w->path[INDEX(limited, j)], missed = DISCREPANCY * (y - state->x[INDEX(limited, j)]);
                 if (scenario) w->variance[r] += (y - means[r]) * (y - means[r]);
-                else means[r] = y, w->variance[r] = 0;
+                else means[r] = y, w->variance[r] = missed * missed;
             }
             sample++;
         }

@@ -52,6 +52,7 @@ def propagate_variance(
 ) -> None:
     """The variance of each limited reading along the last plan, over the posterior's scenarios.
 
+    To that comes the model's discrepancy, which is a share of the predicted change.
     Each scenario has the load with which it agrees with the mean at rest here, as its filter would.
     """
     means, count = q.below, len(p.limited)
@@ -72,7 +73,7 @@ def propagate_variance(
                 if scenario:
                     w.variance[r] += (y - means[r]) ** 2
                 else:
-                    means[r], w.variance[r] = y, 0.0
+                    means[r], w.variance[r] = y, (p.discrepancy * (y - x[p.limited[j]])) ** 2
             sample += 1
 
 

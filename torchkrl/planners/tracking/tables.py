@@ -44,6 +44,7 @@ class Problem(NamedTuple):
     limit_high: Array
     limit_scales: Array  # [sample, limited]: the root of the penalty on passing one.
     noise_variance: Array
+    discrepancy: float
     deviations: float
     widest_margin: float
     soft: float

@@ -40,6 +40,9 @@ LEAST_SLOPE = 0.2
 OVERRIDDEN = 0.02
 # Beside a unit penalty on errors: that on passing a limit, and on an action that others cancel.
 SOFT, OPPOSED = 100.0, 30.0
+# The posterior takes the model's memory and curve to be right. What they miss of a predicted change
+# has this standard deviation, as a share of it.
+DISCREPANCY = 0.07
 
 
 @record("tracker")
@@ -173,6 +176,7 @@ class Tracker(Planner):
             limit_high=high - origin,
             limit_scales=np.sqrt(penalties),
             noise_variance=self.noise_variance,
+            discrepancy=DISCREPANCY,
             deviations=DEVIATIONS,
             widest_margin=WIDEST_MARGIN,
             soft=SOFT,

@@ -35,7 +35,10 @@ def test_every_format_is_stored_and_the_latest_has_every_learner_and_kind():
     assert {path.parent.name for path in FILES} == formats
     latest = list(STORED.glob(f"format{checkpoint.FORMAT_VERSION}/*.ckpt"))
     assert {path.stem for path in latest} >= set(options("learner"))
-    concrete = {kind for kind, cls in CLASSES.items() if not inspect.isabstract(cls)}
+    # Other tests register a user's own classes, which no release stores.
+    ours = {kind: cls for kind, cls in CLASSES.items() if cls.__module__.startswith("torchkrl.")}
+    concrete = {kind for kind, cls in ours.items() if not inspect.isabstract(cls)}
+    assert concrete
     assert kinds([checkpoint.read(path) for path in latest]) >= concrete
 
 

@@ -14,6 +14,10 @@ from torchkrl.errors import InputError
 # The cells of a column that decide how it is written, since matching all is slow.
 SAMPLE = 2000
 FLAGS = {"true": "1", "yes": "1", "false": "0", "no": "0", "on": "1", "off": "0"}
+# What home automation writes while it has no value for a signal.
+GAPS = frozenset(
+    spell(word) for word in ("unavailable", "unknown") for spell in (str, str.title, str.upper)
+)
 # What loggers write for a failed reading: runs of nines, the ends of 16- and 32-bit integers, a
 # disconnected 1-Wire thermometer, and anything as large as an instrument's overload code.
 NINES = [10.0**digits - last for digits in range(3, 10) for last in (1, 0.75, 0.1, 0.01)]

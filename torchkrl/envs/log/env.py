@@ -143,40 +143,46 @@ class Log(Layout, Environment):
 
     @cached_property
     def _contents(self) -> Contents:
-        from torchkrl.envs.log import angles, pairing, rows, table  # pandas is slow to import.
+        # pandas is slow to import.
+        from torchkrl.envs.log import angles, holding, pairing, rows, table
 
         paths = [Path(file) for file in self.path + self.holdout]
         table.check_length(paths)
         accounts = [Account(path) for path in paths]
-        files = [rows.read_rows(self, account) for account in accounts]
         dt = self.dt
+        if self.holds:
+            sampled, dt = holding.read_sampled(self, accounts)
+            files, applied = [file.rows for file in sampled], [file.applied for file in sampled]
+        else:
+            files = [rows.read_rows(self, account) for account in accounts]
+            applied = [file.applied for file in files]
         if self.time is not None and dt is None:
-            dt = max(spacing.step for spacing in map(pairing.spacing, paths, files))
+            dt = max(spacing.step for spacing in map(pairing.spacing, accounts, files))
         each, said = [], []
         for file, account in zip(files, accounts, strict=True):
             said += angles.unit_warnings(file, self, account)
             even = angles.in_radians(file, self)
-            if dt is not None:
+            if dt is not None and not self.holds:
                 even = pairing.resampled(even, dt, self.angle_axes, account)
             each.append(pairing.paired(even, account))
             # No lower level is shown by default, in Python or on the command line.
             logger.warning("%s", account.text(len(each[-1].states), dt))
-        count = len(self.path)
+        count, advice = len(self.path), max(account.advice for account in accounts)
         return Contents(
-            self._joined(each[:count], "path"),
-            self._joined(each[count:], "holdout") if self.holdout else None,
-            torch.cat([torch.from_numpy(file.applied) for file in files[:count]]),
+            self._joined(each[:count], "path", advice),
+            self._joined(each[count:], "holdout", advice) if self.holdout else None,
+            torch.cat([torch.from_numpy(actions) for actions in applied[:count]]),
             dt,
             all(account.dated for account in accounts),
             said,
         )
 
-    def _joined(self, parts: list[Transitions], key: str) -> Transitions:
+    def _joined(self, parts: list[Transitions], key: str, advice: str) -> Transitions:
         data = Transitions(*map(torch.cat, zip(*parts, strict=True)))
         if len(data.states) < FEWEST_TRANSITIONS:
             raise InputError(
                 f"env.{key} gives {len(data.states)} transitions, and {FEWEST_TRANSITIONS} "
-                "are needed. Check env.episode and env.dt, or give a longer log."
+                f"are needed. Check env.episode and env.dt, or give a longer log.{advice}"
             )
         if (function := self._function_of_radians()) is not None:
             steps = data.states, data.actions, data.next_states

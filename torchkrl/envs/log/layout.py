@@ -37,11 +37,14 @@ class Layout:
     decimal: str = "auto"
     time_format: str | None = None
     encoding: str = "utf-8-sig"
+    tag: str | None = None
+    value: str | None = None
+    hold: bool = False
 
     def __post_init__(self) -> None:
         for key in ("state", "action", "angles", "disturbances"):
             setattr(self, key, names_in(getattr(self, key), key))
-        for key in ("reward", "episode", "terminal", "time"):
+        for key in ("reward", "episode", "terminal", "time", "tag", "value"):
             setattr(self, key, None if getattr(self, key) is None else str(getattr(self, key)))
         for key in ("state", "action"):
             if not getattr(self, key):
@@ -72,6 +75,29 @@ class Layout:
         check_choice("env.decimal", self.decimal, ["auto", "point", "comma"])
         if self.separator is not None and len(str(self.separator)) != 1:
             raise InputError(f"env.separator must be one character, not {self.separator!r}.")
+        self._check_holding()
+
+    def _check_holding(self) -> None:
+        if not isinstance(self.hold, bool):
+            raise InputError(f"env.hold must be true or false, not {self.hold!r}.")
+        if (self.tag is None) != (self.value is None):
+            raise InputError(
+                "A log in long form needs both env.tag, the column of signal names, and env.value, "
+                "the column of values."
+            )
+        kind = "A log of changes (env.hold)" if self.tag is None else "A log in long form (env.tag)"
+        if self.holds and self.time is None:
+            raise InputError(f"{kind} needs a time column. Name it as env.time.")
+        if self.holds and self.terminal is not None:
+            raise InputError(
+                f"{kind} has no row for each step, so env.terminal cannot mark one. Leave it out."
+            )
+        if self.tag is not None and len({self.tag, self.value, self.time}) < 3:
+            raise InputError("env.tag, env.value and env.time must name three different columns.")
+
+    @property
+    def holds(self) -> bool:
+        return self.hold or self.tag is not None
 
     @property
     def observed(self) -> list[str]:
@@ -79,13 +105,17 @@ class Layout:
 
     @property
     def measured(self) -> list[str]:
-        """The columns that must hold numbers."""
+        """The signals that must hold numbers."""
         return [*self.observed, *self.action, *([] if self.reward is None else [self.reward])]
 
     @property
+    def value_columns(self) -> list[str]:
+        return self.measured if self.value is None else [self.value]
+
+    @property
     def columns(self) -> list[str]:
-        others = [name for name in (self.time, self.episode, self.terminal) if name is not None]
-        return [*dict.fromkeys(self.measured + others)]
+        others = (self.tag, self.time, self.episode, self.terminal)
+        return [*dict.fromkeys(self.value_columns + [name for name in others if name is not None])]
 
     @property
     def degrees(self) -> bool:

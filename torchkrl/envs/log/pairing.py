@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -33,11 +32,13 @@ class Spacing(NamedTuple):
     longest: float
 
 
-def spacing(path: Path, rows: Rows) -> Spacing:
+def spacing(account: Account, rows: Rows) -> Spacing:
     """In an even log a long spacing means lost rows. In an uneven one it is the logger's pace."""
-    differences = np.diff(rows.times)[rows.joined[1:]]
+    path, differences = account.path, np.diff(rows.times)[rows.joined[1:]]
     if not len(differences):
-        raise InputError(f"{path} has no two complete rows in a row within an episode.")
+        raise InputError(
+            f"{path} has no two complete rows in a row within an episode.{account.advice}"
+        )
     if (median := float(f"{np.median(differences):.5g}")) <= 0:
         raise InputError(f"{path}: most rows share their time with the next. Log it more finely.")
     running = differences[differences <= PAUSE * median]
@@ -50,11 +51,11 @@ def spacing(path: Path, rows: Rows) -> Spacing:
 
 def resampled(rows: Rows, dt: float, angles: Sequence[int], account: Account) -> Rows:
     """States are interpolated. Actions and rewards, held from row to row, are averaged."""
-    usual = spacing(account.path, rows)
+    usual = spacing(account, rows)
     if dt < min(usual.median, usual.step) / GAP:
         raise InputError(
             f"{account.path} has rows {usual.step:g} apart, which is longer than the step {dt:g}. "
-            f"Set env.dt to {usual.step:g} or more."
+            f"Set env.dt to {usual.step:g} or more.{account.advice}"
         )
     longest = max(GAP * usual.longest, dt)
     waits = np.diff(rows.times, prepend=0.0)
@@ -68,9 +69,7 @@ def resampled(rows: Rows, dt: float, angles: Sequence[int], account: Account) ->
             f"Nothing is paired across pauses over {longest:g}. The log has {gaps.sum():,}, "
             f"which last {waits[gaps].sum():g} in all."
         )
-    if (added := len(even.times) - len(rows.times)) > 0:
-        account.notes.append(f"Resampling adds {added:,} rows.")
-    account.count(max(-added, 0), "are merged by resampling")
+    account.resample(len(rows.times), len(even.times))
     return even
 
 

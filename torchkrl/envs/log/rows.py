@@ -13,6 +13,9 @@ from torchkrl.envs.log.layout import Layout
 from torchkrl.envs.log.table import Table, read_table
 from torchkrl.errors import InputError
 
+# A file in which this share of the rows have empty cells may be a log of changes.
+SPARSE = 0.25
+
 
 class Rows(NamedTuple):
     """A log as numbers: `steps` is actions, then reward. A stretch begins where not `joined`."""
@@ -39,11 +42,9 @@ def read_rows(layout: Layout, account: Account) -> Rows:
     shifted = _shifted(table, layout.episode)
     text = table.cells
     text.loc[shifted] = None
-    for name in [*layout.measured, *filter(None, [layout.time])]:
-        if not any(text[name]):
-            raise InputError(f"{path}: the column {name!r} is empty in every row. Name another.")
-    values = _values(text, table.separator, layout, account)
-    coded = _blank_sentinels(values, layout, account)
+    refuse_empty(path, text, layout)
+    values = numbers_in(text, table.separator, layout, account)
+    coded = np.any(blank_sentinels(values, layout, account), axis=0)
 
     count = len(text)
     states = np.column_stack([values[name] for name in layout.observed])
@@ -59,12 +60,15 @@ def read_rows(layout: Layout, account: Account) -> Rows:
     # After a terminal row comes a new episode, unless that row only holds the final state.
     final_state = last & ~terminal & (layout.episode is not None)
     joined[1:] &= ~terminal[:-1] | final_state[1:]
-    if layout.time is not None:
-        _refuse_backwards(path, text[layout.time], clock, joined)
 
     # An episode's last row needs no action.
     empty = np.isnan(states).any(1) | np.isnan(clock) | episodes.isna().to_numpy()
     empty |= np.isnan(steps).any(1) & (~last | terminal)
+    account.sparse = bool(np.mean(empty & ~coded) > SPARSE)
+    if account.sparse:
+        account.notes.append(account.advice.strip())
+    if layout.time is not None:
+        _refuse_backwards(account, text[layout.time], clock, joined)
     reasons = {
         "are remarks or totals amid the data": table.aside,
         "have too few cells to tell which is which": shifted,
@@ -90,10 +94,17 @@ def _shifted(table: Table, episode: str | None) -> Bool[np.ndarray, "row"]:
     return table.short
 
 
-def _values(
+def refuse_empty(path: Path, text: pd.DataFrame, layout: Layout) -> None:
+    for name in [*layout.value_columns, *filter(None, [layout.time])]:
+        if not any(text[name]):
+            raise InputError(f"{path}: the column {name!r} is empty in every row. Name another.")
+
+
+def numbers_in(
     text: pd.DataFrame, separator: str, layout: Layout, account: Account
 ) -> dict[str, Float[np.ndarray, "row"]]:
-    path, numeric, values = account.path, layout.measured, {}
+    """The columns of values, times and endings, with NaN where there is no value."""
+    path, numeric, values = account.path, layout.value_columns, {}
     if layout.time is not None:
         if layout.time_format is not None or times.is_dated(text[layout.time]):
             column, account.dated = text[layout.time], True
@@ -102,16 +113,17 @@ def _values(
             numeric.append(layout.time)
     decimal = {"point": ".", "comma": ","}.get(layout.decimal)
     decimal = decimal or cells.decimal_mark(path, text[[*dict.fromkeys(numeric)]], separator)
-    values |= {name: cells.numbers(path, text[name], decimal) for name in numeric}
+    for name in numeric:
+        values[name] = cells.numbers(path, text[name].mask(text[name].isin(cells.GAPS)), decimal)
     if layout.terminal is not None:
         values.setdefault(layout.terminal, cells.flags(path, text[layout.terminal], decimal))
     return values
 
 
-def _blank_sentinels(
+def blank_sentinels(
     values: dict[str, Float[np.ndarray, "row"]], layout: Layout, account: Account
-) -> Bool[np.ndarray, "row"]:
-    """Put NaN in their place, and say in which rows."""
+) -> list[Bool[np.ndarray, "row"]]:
+    """Put NaN in their place, and say in which rows of each signal."""
     found = {name: cells.sentinels(values[name], layout.missing) for name in layout.measured}
     for name, coded in list(found.items()):
         if not coded.any():
@@ -124,7 +136,7 @@ def _blank_sentinels(
         else:
             account.notes.append(f"{code} is taken to mean no value (env.missing).")
             values[name] = np.where(coded, np.nan, values[name])
-    return np.any([*found.values()], axis=0)
+    return [*found.values()]
 
 
 def _closing_sum(values: Float[np.ndarray, "row column"]) -> Bool[np.ndarray, "row"]:
@@ -134,11 +146,13 @@ def _closing_sum(values: Float[np.ndarray, "row column"]) -> Bool[np.ndarray, "r
     return closing
 
 
-def _refuse_backwards(path: Path, column: pd.Series, clock: np.ndarray, joined: np.ndarray) -> None:
+def _refuse_backwards(
+    account: Account, column: pd.Series, clock: np.ndarray, joined: np.ndarray
+) -> None:
     before = pd.Series(clock, column.index).groupby(np.cumsum(~joined)).ffill().shift()
     if (wrong := (clock < before) & joined).any():
         problem = (
             "is earlier than the row before: time runs backwards. Sort the rows, or if an "
             "episode starts there, name a column that tells them apart as env.episode."
         )
-        cells.refuse(path, column, wrong, problem)
+        cells.refuse(account.path, column, wrong, problem + account.advice)

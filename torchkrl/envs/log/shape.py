@@ -5,8 +5,8 @@ import statistics
 from enum import IntEnum
 
 from torchkrl.envs.log.account import Account
-from torchkrl.envs.log.cells import FLAGS
-from torchkrl.envs.log.header import NAME_THEM, Header, filled, position
+from torchkrl.envs.log.cells import FLAGS, GAPS
+from torchkrl.envs.log.header import NAME_THEM, Header, filled
 from torchkrl.envs.log.layout import Layout
 from torchkrl.envs.log.lines import NUMBER
 from torchkrl.errors import InputError
@@ -50,15 +50,18 @@ class Shape:
     one that may stand anywhere, whereas text at the end of a row is often left off.
     """
 
-    def __init__(self, header: Header, layout: Layout, account: Account) -> None:
+    def __init__(
+        self, header: Header, named: dict[str, int], layout: Layout, account: Account
+    ) -> None:
         self.header, self.width = header, len(header.names)
-        self.named = {name: position(account.path, header, name) for name in layout.columns}
-        self.measured = [self.named[name] for name in layout.measured]
+        self.measured = [named[name] for name in layout.measured]
+        # In a log of changes, a row that only opens a gap is data.
+        self.gaps = GAPS if layout.holds else frozenset()
         counts = [len(cells) for cells in header.sample] or [self.width]
         self.usual, longest, names = statistics.mode(counts), max(counts), filled(header.names)
         # Spaces do not mark an empty cell, so only a full row shows which column is which.
         spaced = header.separator == " "
-        if longest < names and (spaced or longest <= max(self.named.values())):
+        if longest < names and (spaced or longest <= max(named.values())):
             raise InputError(
                 f"{account.path}: the header has {names} names, and the rows {longest} cells. "
                 f"Mend the header, or {NAME_THEM}."
@@ -91,14 +94,17 @@ class Shape:
         if not SUMMARIES.isdisjoint(cells):
             return next(cell for cell in cells if cell in SUMMARIES)
         lead = cells[self.lead] if self.lead < len(cells) else ""
-        return None if FIGURE.match(lead) or lead in EMPTY or is_number(lead) else lead
+        return None if FIGURE.match(lead) or lead in EMPTY or self.is_value(lead) else lead
+
+    def is_value(self, cell: str) -> bool:
+        return is_number(cell) or cell in self.gaps
 
     def kind(self, cells: list[str], label: str | None) -> Kind:
         count = len(cells)
         if label == cells[0] and label.startswith("#"):
             return Kind.REMARK
         measured = [cells[column] for column in self.measured if column < count]
-        if not any(map(is_number, measured)) and (label or not EMPTY.issuperset(measured)):
+        if not any(map(self.is_value, measured)) and (label or not EMPTY.issuperset(measured)):
             repeated = cells == self.header.names
             return Kind.REMARK if count < self.least or repeated else Kind.CAPTION
         if count < self.least or (count < self.usual and not FIGURE.match(cells[self.least - 1])):

@@ -1,22 +1,26 @@
 """Reading a log's named columns as text, apart from the rows that are not data."""
 
 import csv
+import functools
 import itertools
 import operator
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool
 
 from torchkrl.envs.log.account import Account
-from torchkrl.envs.log.header import HEADER_WITHIN, NAME_THEM, Header, find_header
+from torchkrl.envs.log.header import HEADER_WITHIN, NAME_THEM, Header, find_header, position
 from torchkrl.envs.log.layout import Layout
 from torchkrl.envs.log.lines import split_rows
+from torchkrl.envs.log.long_form import refuse_if_long, spelling
 from torchkrl.envs.log.shape import EMPTY, SUMMARIES, Kind, Shape
 from torchkrl.errors import InputError
+from torchkrl.labels import name_key
 
 MOST_ROWS = 2_000_000
 
@@ -53,11 +57,18 @@ def read_table(path: Path, layout: Layout, account: Account) -> Table:
     try:
         with path.open(encoding=layout.encoding) as file:
             lines = list(itertools.islice(file, 2 * HEADER_WITHIN))
-            header = find_header(path, lines, layout)
+            try:
+                header = find_header(path, lines, layout)
+                named = {name: position(path, header, name) for name in layout.columns}
+            except InputError:
+                if layout.tag is None:
+                    refuse_if_long(path, itertools.chain(lines, file), layout.measured)
+                raise
             if header.end > 1:
                 account.notes.append(f"Reading starts under the header, at row {header.end + 1}.")
             body = itertools.chain(lines[header.end :], file)
-            return _read_body(body, header, layout, account)
+            read = _read_body if layout.tag is None else _read_long_body
+            return read(body, header, named, layout, account)
     except (UnicodeError, LookupError) as error:
         raise InputError(
             f"{path} is not {layout.encoding} text ({error}). Save it as CSV in UTF-8, or set "
@@ -67,9 +78,11 @@ def read_table(path: Path, layout: Layout, account: Account) -> Table:
         raise InputError(f"{path} is not a table: {error}. Check its quotes.") from error
 
 
-def _read_body(lines: Iterable[str], header: Header, layout: Layout, account: Account) -> Table:
-    shape = Shape(header, layout, account)
-    pick = operator.itemgetter(*shape.named.values())
+def _read_body(
+    lines: Iterable[str], header: Header, named: dict[str, int], layout: Layout, account: Account
+) -> Table:
+    shape = Shape(header, named, layout, account)
+    pick = operator.itemgetter(*named.values())
     numbers: list[int] = []
     kinds: list[Kind] = []
     picked: list[str] = []
@@ -90,10 +103,67 @@ def _read_body(lines: Iterable[str], header: Header, layout: Layout, account: Ac
     if not numbers:
         raise InputError(f"{account.path} has a header and no rows.")
     account.read = len(numbers)
+    for name in layout.measured if layout.holds else ():
+        own = slice([*named].index(name), None, len(named))
+        picked[own] = _with_gaps(picked[own])
+    frame = _frame(picked, numbers, [*named])
+    return _without_text(frame, _with_summaries(np.array(kinds), labels), shape, account)
+
+
+def _with_gaps(column: list[str]) -> list[str]:
+    """Where a blank means no change, NaN and the like are failed readings. R writes no blanks."""
+    words = EMPTY - {""}
+    if column.count("") <= sum(map(words.__contains__, column)):
+        return column
+    return ["unavailable" if cell in words else cell for cell in column]
+
+
+def _read_long_body(
+    lines: Iterable[str], header: Header, named: dict[str, int], layout: Layout, account: Account
+) -> Table:
+    """The rows of the named signals, with the user's names as tags. Others may hold any text."""
+    path, width, column = account.path, len(header.names), named[str(layout.tag)]
+    pick, keys = operator.itemgetter(*named.values()), set(map(name_key, layout.measured))
+    is_named = functools.cache(lambda tag: name_key(tag) in keys)
+    tags: list[str] = []
+    numbers: list[int] = []
+    picked: list[str] = []
+    seen: Counter[str] = Counter()
+    for number, cells in split_rows(lines, header.separator, width, header.end + 1):
+        account.read += any(cells)
+        cells += [""] * (width - len(cells))
+        if tag := cells[column]:
+            seen[tag] += 1
+        if is_named(tag):
+            if any(cells[width:]):
+                _refuse_more_cells(path, number, width)
+            tags.append(tag)
+            numbers.append(number)
+            picked += pick(cells)
+    if not seen:
+        raise InputError(f"{path} has no rows with a signal's name in the column {layout.tag!r}.")
+    names = {spelling(path, name, seen): name for name in layout.measured}
+    frame = _frame(picked, numbers, [*named])
+    frame[layout.tag] = [*map(names.get, tags)]
+    frame = frame[frame[layout.tag].notna()]
+    account.count(account.read - len(frame), "are of signals that were not named")
+    none = np.zeros(len(frame), bool)
+    return Table(frame, none, none, header.separator)
+
+
+def _frame(picked: list[str], numbers: list[int], names: list[str]) -> pd.DataFrame:
+    """This empties `picked`, which would double the memory."""
     text = np.fromiter((None if cell in EMPTY else cell for cell in picked), object, len(picked))
     picked.clear()
-    frame = pd.DataFrame(text.reshape(len(numbers), -1), np.array(numbers), [*shape.named], object)
-    return _without_text(frame, _with_summaries(np.array(kinds), labels), shape, account)
+    return pd.DataFrame(text.reshape(len(numbers), -1), np.array(numbers), names, object)
+
+
+def _refuse_more_cells(path: Path, row: int, width: int) -> NoReturn:
+    raise InputError(
+        f"{path}, row {row}: more cells than the header's {width}. If commas are both separator "
+        "and decimal mark, save the file with semicolons. If the rows start with row names or "
+        f"another unnamed column, {NAME_THEM}."
+    )
 
 
 def _with_summaries(kinds: np.ndarray, labels: dict[int, tuple[str, bool]]) -> np.ndarray:
@@ -115,11 +185,7 @@ def _without_text(frame: pd.DataFrame, kinds: np.ndarray, shape: Shape, account:
     """Captions are dropped above and below the data. Amid it they stay, to be refused."""
     path, rows = account.path, frame.index
     if (long := kinds == Kind.LONG).any():
-        raise InputError(
-            f"{path}, row {rows[long.argmax()]}: more cells than the header's {shape.width}. If "
-            "commas are both separator and decimal mark, save the file with semicolons. If the "
-            f"rows start with row names or another unnamed column, {NAME_THEM}."
-        )
+        _refuse_more_cells(path, rows[long.argmax()], shape.width)
     data = np.flatnonzero((kinds == Kind.DATA) | (kinds == Kind.SHORT))
     if not len(data):
         raise InputError(

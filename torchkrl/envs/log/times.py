@@ -23,6 +23,11 @@ def is_dated(column: pd.Series) -> bool:
     return bool(sample.str.contains(r":|\d[-/.]\w+[-/.]\d+(?:\s|$)").sum() > len(sample) / 2)
 
 
+def is_undated(column: pd.Series) -> bool:
+    """Whether it holds clock times alone."""
+    return CLOCK.fullmatch(FRACTION.sub("", column.dropna().iloc[0])) is not None
+
+
 def _formats(first: str) -> list[str]:
     """The ways to read this cell. pandas guesses neither twelve-hour clocks nor two-digit years."""
     clock = CLOCK.search(first)

@@ -1,6 +1,7 @@
-"""Models from logs: two public `records` beside peers, `dead_times`, and the `growth` of the time.
+"""Models from logs: three public `records` beside peers, `dead_times`, and the `growth` of the time
+with the rows and the `readings`.
 
-The records are tanks.csv and silverbox.csv from nonlinearbenchmark.org, in the folder --data.
+The records are tanks.csv, silverbox.csv and emps.csv from nonlinearbenchmark.org, in --data.
 """
 
 import argparse
@@ -77,14 +78,16 @@ def load(folder: Path) -> dict[str, tuple]:
     box = pd.read_csv(folder / "silverbox.csv")[["V1", "V2"]].to_numpy().T
     split = 40_650 + (127_400 - 40_650) * 3 // 4
     tests = {"multisine": box[:, split:127_400], "arrow": box[:, 100:40_575]}
+    emps = pd.read_csv(folder / "emps.csv")[["uEst", "yEst", "uVal", "yVal"]].to_numpy().T
     return {
         "tanks": (tanks[:2], False, {"test": tanks[2:]}, 1),
         "silverbox": (box[:, 40_650:split], True, tests, 1000),
+        "emps": (emps[:2], False, {"test": emps[2:]}, 1),
     }
 
 
 def records(given: argparse.Namespace) -> None:
-    for method in (ours, linear, polynomial):
+    for method in (ours, linear, polynomial)[: None if given.peers else 1]:
         for name, (training, direct, tests, unit) in load(given.data).items():
             started = time.process_time()
             simulate = method(*training, direct)
@@ -106,6 +109,36 @@ def growth(given: argparse.Namespace) -> None:
         print(f"{rows} rows: {time.process_time() - started:.1f} s", flush=True)
 
 
+def readings(given: argparse.Namespace) -> None:
+    """600 rows of a random linear plant with four inputs, each with a dead time, and a load."""
+    for size in (1, 20):
+        rng, inputs = np.random.default_rng(given.seed), min(size, 4)
+        a = np.diag(rng.uniform(0.7, 0.9, size)) + rng.normal(size=(size, size)) * 0.05 / size**0.5
+        b, dead = 0.1 * rng.normal(size=(size, inputs)), rng.integers(6, size=inputs)
+        u, x = rng.uniform(-1, 1, (60, inputs)).repeat(10, 0), np.zeros((601, size))
+        for row, load in enumerate(1e-3 * rng.normal(size=(600, size)).cumsum(0)):
+            x[row + 1] = a @ x[row] + b @ u[(row - dead).clip(0), range(inputs)] + load
+        state, action = [f"y{i}" for i in range(size)], [f"u{i}" for i in range(inputs)]
+        table = pd.DataFrame(
+            np.c_[x[:-1] + 0.01 * rng.normal(size=(600, size)), u], columns=state + action
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            table.to_csv(path := Path(folder, "log.csv"), index=False)
+            started = time.process_time()
+            run = torchkrl.identify(
+                torchkrl.Log(path=path, state=state, action=action), progress=False
+            )
+        seconds, true = (
+            time.process_time() - started,
+            np.linalg.solve(np.eye(size) - a, b).T.ravel(),
+        )
+        error = np.abs(run.model().describe().gain - true).mean() / np.abs(true).mean()
+        print(
+            f"{size} readings: {seconds:.1f} s, {peak_megabytes():.0f} MB, gain error {error:.1%}",
+            flush=True,
+        )
+
+
 def dead_times(given: argparse.Namespace) -> None:
     right = 0
     for seed in range(given.seed, given.seed + given.seeds):
@@ -119,10 +152,11 @@ def dead_times(given: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (records, dead_times, growth)}
+    jobs = {job.__name__: job for job in (records, dead_times, growth, readings)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=jobs)
     parser.add_argument("--data", type=Path)
+    parser.add_argument("--peers", action="store_true")
     parser.add_argument("--seed", type=int, default=7100, help="the first")
     parser.add_argument("--seeds", type=int, default=20)
     arguments = parser.parse_args()

@@ -76,6 +76,7 @@ HURRIED = {
     "warm_fit_rounds": 1,
     "warm_up_rows": 4,
     "longest_free_run": 10,
+    "prior_rounds": 0,
     "longest_dead_time": 2,
     "most_order": 1,
     "most_curves": 0,

@@ -98,6 +98,7 @@ def test_a_limit_on_a_reading_with_no_setpoint_holds_in_python_and_in_firmware(h
         ][:, 0]
         assert 54 < true[:60, 0].max() <= true[:, 0].max() < 55 + 2 * plant.noise
         np.testing.assert_allclose(true[[59, -1], 1], [50, 55], atol=0.3)
+        policy.step(true[-1], [65])
         assert policy.status == PolicyStatus.UNREACHABLE
     with pytest.raises(InputError, match="no setpoint"):
         torchkrl.export_policy(tmp_path, "torch", tmp_path / "p.pt2")

@@ -354,6 +354,6 @@ def test_the_command_line_finds_the_even_tables_model(save, cli, hurry, tmp_path
         rest = f"env.path={path}", f"hydra.run.dir={folder}", "report.figures=false"
         status, output = cli(*common.split(), *keys.split(), *rest)
         assert status == 0, output
-        found.append(torchkrl.load_model(folder).simulate([[18.0]] * 30, [[1.0]] * 60))
+        found.append(torchkrl.load_model(folder).simulate([[18.0]], [[1.0]] * 25))
     np.testing.assert_allclose(*found)
     assert np.max(found[1]) > 19

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from fits import bent_prior, linear_fit
 from scipy.linalg import solve_discrete_are
 from scipy.optimize import least_squares
 from scipy.signal import lfilter
@@ -20,11 +21,11 @@ from torchkrl.models.kalman import KalmanFilter, Load
 from torchkrl.models.memory.curve import Curve
 from torchkrl.models.memory.history import History
 from torchkrl.models.memory.lags import Lags
-from torchkrl.models.memory.priors import smooth_prior
-from torchkrl.models.memory.selection import as_model
+from torchkrl.models.memory.noise import Noise
+from torchkrl.models.memory.posterior import as_model
 from torchkrl.models.memory.series import Series, with_saturation
-from torchkrl.models.memory.smoothing import Errors, Estimate, Fit, smoothed, steps_used
-from torchkrl.models.memory.structure import linear_fit, structures
+from torchkrl.models.memory.smoothing import Errors, Estimate, estimated, steps_used
+from torchkrl.models.memory.structure import structures
 from torchkrl.objectives.objective import Objective
 from torchkrl.planners.base import MDP
 from torchkrl.planners.trajectory import torch_backend
@@ -55,12 +56,12 @@ def tangled_model(seed=0):
     """Two readings, one an angle, with every kind of memory and a law that bends."""
     rng = np.random.default_rng(seed)
     inputs = torch.tensor(rng.uniform(-2, 2, (150, 3)))
-    readings = torch.tensor(
-        lfilter([0, 0.3], [1, -0.8], inputs.sin() @ torch.tensor(rng.normal(size=(3, 2))), 0)
-    )
+    acting = np.stack([np.roll(inputs[:, i], dead) for i, dead in enumerate([1, 0, 2])], 1)
+    true = lfilter([0, 0.3], [1, -0.8], np.sin(acting) @ rng.normal(size=(3, 2)), 0)
+    readings = torch.tensor(true + 0.02 * rng.normal(size=true.shape))
     lags = Lags(encoding(2, 2, [0]), ["room"], 2, 2, [1, 0, 2], [0.5, 0.7, 0.6])
-    fit = linear_fit(lags, Series.unbroken(readings, inputs, [0]))
-    model = as_model(Fit(lags, fit.series, smooth_prior(fit, 25, 1.0), fit.estimate, 1.0, fit.used))
+    fit = linear_fit(lags, Series.unbroken(readings, inputs, [0]), 10.0)
+    model = as_model(fit.at(fit.estimate, bent_prior(fit, 25, 1.0)))
     return model, *(part[20:-1] for part in lags.along(fit.series))
 
 
@@ -73,7 +74,8 @@ def test_the_banded_covariance_is_that_of_the_errors_written_out(order):
         torch.tensor(rng.normal(size=(rows, size, lags.measured))),
         steps_used(lags, series),
     )
-    process, sensor = torch.tensor([0.3, 0.1]).double(), torch.tensor([0.5, 2.0]).double()
+    used[7] = False
+    noise = Noise(*torch.tensor([[0.3, 0.1], [0.5, 2.0], [0.2, 0.7], [0.9, 0.5]]).double())
 
     def errors(readings):
         states = lags.along(series._replace(readings=readings))[0][:, : lags.measured]
@@ -81,13 +83,16 @@ def test_the_banded_covariance_is_that_of_the_errors_written_out(order):
         return (steps * used[:, None]).flatten()
 
     by_readings = torch.autograd.functional.jacobian(errors, series.readings).flatten(1)
-    expected = by_readings * sensor.repeat(rows) @ by_readings.T
-    expected += process.where(used[:, None], 1.0).flatten().diag()
-    factor = Errors(lags, series, Estimate(series.readings, slopes, sensor), used).factor(
-        process, sensor
-    )
-    lower = sum(np.diag(band[: len(band) - k], -k) for k, band in enumerate(factor))
-    np.testing.assert_allclose(lower @ lower.T, expected, atol=1e-10)
+    expected = by_readings * noise.sensor.repeat(rows) @ by_readings.T
+    expected += noise.process.where(used[:, None], 1.0).flatten().diag()
+    time = torch.arange(rows)
+    together = used & used[:, None] & ((time > 7) == (time[:, None] > 7))
+    for k, (drift, kept) in enumerate(zip(*noise[2:], strict=True)):
+        load = drift / (1 - kept**2) * kept ** (time - time[:, None]).abs()
+        expected[k::size, k::size] += load * together
+    errors = Errors(lags, series, Estimate(series.readings, slopes, noise), used)
+    white = errors.whitened(torch.eye(rows * size).double().view(-1, rows, size)).flatten(1)
+    np.testing.assert_allclose(white @ white.T, torch.linalg.inv(expected), atol=1e-9)
 
 
 def test_with_little_process_noise_the_fit_is_that_of_a_whole_free_run():
@@ -98,16 +103,12 @@ def test_with_little_process_noise_the_fit_is_that_of_a_whole_free_run():
         return lfilter([0, *p[:2]], [1, *p[2:4]], u, zi=p[4:6])[0] + p[6]
 
     best = least_squares(lambda p: run(p) - y, [0.02, 0.015, -1.7, 0.735, 0, 0, 0]).x
-    start = linear_fit(Lags(encoding(), [], 1, 2, [0]), series)
-    one_step, whole = (
-        Fit(start.lags, series, start.gp, start.estimate, ratio, start.used).converged(30)
-        for ratio in (1e4, 1e-10)
-    )
+    one_step, whole = (linear_fit(Lags(encoding(), [], 1, 2, [0]), series, x) for x in (1e4, 1e-10))
     assert float(whole.estimate.slopes[9, 0, 1]) == pytest.approx(best[3], abs=2e-3)
     assert abs(float(one_step.estimate.slopes[9, 0, 1]) - 0.735) > 0.3  # Noise biases that one.
     model = as_model(whole)
     assert float(model.sensor.sqrt()) == pytest.approx(0.05, rel=0.1)
-    assert (smoothed(model, series).readings[:, 0] - torch.tensor(true)).std() < 0.01
+    assert (estimated(model, series).readings[:, 0] - torch.tensor(true)).std() < 0.01
 
 
 def test_the_filter_settles_to_the_riccati_solution():
@@ -194,12 +195,8 @@ def test_only_an_extreme_that_is_run_into_is_a_saturation():
 def test_the_dead_time_is_found(plant, tmp_path):
     log = plant.log(tmp_path, 50)
     history = History(log.task(), log.task().observations, log.recorded[0])
-    fits = [
-        linear_fit(lags, history.series, 30)
-        for lags in structures(history.none, history.series, [], False)
-        if lags.order < 2
-    ]
-    assert abs(min(fits, key=lambda fit: fit.deviance).lags.dead_times[0] - plant.dead_time) <= 1
+    found = structures(history.none, history.series, []).best.model
+    assert abs(found.dead_times[0] - plant.dead_time) <= 1
 
 
 def test_a_valve_is_found_as_a_curve_a_dead_time_and_a_lag(tmp_path):

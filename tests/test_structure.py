@@ -61,7 +61,7 @@ OWNERS = {
         "policies/numba_",
     ),
     "matplotlib": ("plots/", "reproduce/"),
-    "pandas": "envs/log/",
+    "pandas": ("envs/log/", "models/model"),
     "gymnasium": "envs/gym",
 }
 # Names may join this list. None may leave it.

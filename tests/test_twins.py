@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from chips import Host
+from fits import bent_prior, linear_fit
 from stored_runs import STORED
 from stored_trackers import PLANTS
 from test_memory import encoding
@@ -23,12 +24,8 @@ from torchkrl.export.firmware.assembly import assemble
 from torchkrl.export.firmware.header import Provenance, header
 from torchkrl.export.small import Small, made_small, on_a_chip
 from torchkrl.models.memory.lags import Lags
-from torchkrl.models.memory.posterior import with_posterior
-from torchkrl.models.memory.priors import smooth_prior
-from torchkrl.models.memory.selection import as_model
+from torchkrl.models.memory.posterior import as_model, with_posterior
 from torchkrl.models.memory.series import Series
-from torchkrl.models.memory.smoothing import Fit
-from torchkrl.models.memory.structure import linear_fit
 from torchkrl.models.observer import Observer
 from torchkrl.objectives.limits import Limits
 from torchkrl.policies.guard import GuardedController
@@ -98,8 +95,8 @@ def tangled(name):
     rows = swing(lambda seen, time: levels[time // 5], 300)
     seen, series = rows[:, :3], Series.unbroken(rows[:, :2], rows[:, [3, 4, 2]], [0])
     lags = Lags(encoding(2, 2, [0]), ["room"], 1, 2, [1, 0, 0], [0.5, 0.7, 0.6])
-    fit = linear_fit(lags, series)
-    fit = Fit(lags, series, smooth_prior(fit, 30, 0.3), fit.estimate, 0.01, fit.used).converged(5)
+    fit = linear_fit(lags, series, 0.01)
+    fit = fit.at(fit.estimate, bent_prior(fit, 30, 0.3)).converged(5)
     model = with_posterior(as_model(fit), series)
     space = Space(["y0", "y1", "room"], [-np.inf] * 3, [np.inf] * 3, [0])
     objective = Track(outputs=["y0"], limits={"y1": [-0.8, 0.4]}, max_move=[1, None])

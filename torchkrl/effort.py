@@ -19,18 +19,21 @@ class Effort:
     fit_rounds: int = 40
     warm_fit_rounds: int = 12
 
-    # A free run starts from so many rows, and goes on for so many more.
+    # A free run starts from so many rows, and goes on for as long as the plant needs, within these.
     warm_up_rows: int = 30
-    longest_free_run: int = 200
-    # The search for a model's memory. Each reading adds to the order, and each stretch of rows adds
-    # weights to a law with hidden lags.
+    shortest_free_run: int = 200
+    longest_free_run: int = 5000
+    # The search for a model's memory. Several readings share the order.
     longest_dead_time: int = 30
-    most_order: int = 4
+    most_order: int = 8
     most_curves: int = 4
-    most_stretches_with_lags: int = 30
-    smoothing_iterations: int = 10
-    # The prior variances of the gentle laws that are tried, as shares of a step's.
+    smoothing_iterations: int = 9
+    # A law that bends has its length scales and its noises fitted in turn, up to so many times.
+    prior_rounds: int = 3
+    # For laws that are fitted as runs: the prior variances that are tried, as shares of a step's.
+    # Each stretch of rows adds a weight to one with a hidden lag.
     signal_variances: tuple[float, ...] = (0.02, 0.3, 4.0)
+    most_stretches_with_lags: int = 30
 
     # On an environment, so many random steps come before a tracker's first model.
     excitation_steps: int = 400

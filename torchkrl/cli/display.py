@@ -6,6 +6,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torchkrl.training.run import Run
 
+MOST_PAIRS = 24
+NOTES = {
+    "integrates": "Where a pair integrates, its gain is the slope that a unit step leaves.",
+    "unstable": (
+        "Where a pair is unstable, it runs away by a factor of e in its lag. Its gain is that "
+        "between its rests, whose sign may be the opposite of its first move's."
+    ),
+}
+
 
 def describe_measures(measures: dict[str, list[float | None]]) -> str:
     lines = []
@@ -92,6 +101,31 @@ def describe_free_runs(summary: dict[str, Any]) -> list[str]:
     return [describe_memory(summary["memory"]), describe_table(rows).rstrip()]
 
 
+def describe_plant(summary: dict[str, Any]) -> list[str]:
+    if not (pairs := summary.get("plant")):
+        return []
+
+    def figure(row: dict[str, Any], key: str) -> str:
+        value, low, high = (row[key + end] for end in ("", "_low", "_high"))
+        ends = ("no bound" if end is None else f"{end:.3g}" for end in (low, high))
+        return "unknown" if value is None else f"{value:.3g} ({' to '.join(ends)})"
+
+    rows = [
+        {key: row[key] for key in ("input", "reading")}
+        | {key.replace("_", " "): figure(row, key) for key in ("gain", "dead_time", "lag")}
+        | {"": row["behaviour"]}
+        for row in pairs[:MOST_PAIRS]
+    ]
+    unit = summary.get("time_unit", "steps")
+    lines = [
+        f"The plant at the data's mean, with 95% ranges. Times are in {unit}.",
+        describe_table(rows).rstrip(),
+    ]
+    lines += [f"`model.describe()` has all {len(pairs)} pairs."] * (len(pairs) > MOST_PAIRS)
+    lines += [note for kind, note in NOTES.items() if any(row[""] == kind for row in rows)]
+    return lines + [f"{name} acts within its own row." for name in summary.get("feedthrough", ())]
+
+
 def describe_pi(loop: dict[str, Any], sample_time: float | None, unit: str) -> list[str]:
     """In the forms that controllers take, since gains typed in for the wrong one can oscillate."""
     gain, steps = loop["gain"], loop["integral_steps"]
@@ -153,6 +187,7 @@ def describe_run(run: "Run") -> str:
     )
     lines = [
         *describe_model(summary),
+        *describe_plant(summary),
         *describe_free_runs(summary),
         *describe_control(summary),
         *(f"{key:<14}{summary[key][0]}" for key in ("horizon", "repeat") if summary.get(key)),

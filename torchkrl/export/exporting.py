@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchkrl.envs import Environment, Log, OwnLoop
+from torchkrl.envs import Environment, OwnLoop
 from torchkrl.errors import InputError
 from torchkrl.export.firmware.assembly import assemble
 from torchkrl.export.firmware.header import Provenance, header
@@ -72,11 +72,10 @@ def _within(run: Run, replica: int, max_bytes: int, most: int) -> tuple[Small, A
 def _provenance(run: Run, replica: int, source: Path) -> Provenance:
     name = source.absolute().parents[1].name if source.absolute().match(LAST) else source.name
     digest, found = hashlib.sha256(source.read_bytes()).hexdigest(), run.findings
-    sample_time = run.env.dt or found.get("sample_time") if isinstance(run.env, Log) else None
     unit = found.get(
         "time_unit", "units of the time column (seconds, if it holds dates or clock times)"
     )
-    return Provenance(name, run.learner.name, replica, digest, sample_time, unit)
+    return Provenance(name, run.learner.name, replica, digest, run.sample_time, unit)
 
 
 def _firmware(

@@ -72,7 +72,7 @@ def on_a_chip(agent: Agent, rows: Transitions, most: int) -> Agent:
     tracker = replace(
         tracker,
         mdp=replace(tracker.mdp, dynamics=law),
-        horizon=min(tracker.horizon, max(model.dead_times) + HORIZON),
+        horizon=min(tracker.horizon, model.longest_dead_time + HORIZON),
         scenarios=draws.new_ones(len(draws)).diag(),
         blocks=BLOCKS,
         samples=SAMPLES,

@@ -14,8 +14,9 @@ from torchkrl.learners.feedback import unexplained_part
 from torchkrl.models.kalman import Load
 from torchkrl.models.learned import LearnedDynamics
 from torchkrl.models.memory.assessment import BETTER
-from torchkrl.models.memory.free_run import Runs, step_responses
-from torchkrl.models.memory.selection import NEGLIGIBLE, SHORT_RUN, Chosen
+from torchkrl.models.memory.free_run import Runs
+from torchkrl.models.memory.held_out import NEGLIGIBLE, SHORT_RUN
+from torchkrl.models.memory.selection import Chosen
 from torchkrl.models.memory.series import Series
 
 # An action must move by this share of its range, beyond what the other columns account for.
@@ -86,13 +87,3 @@ def is_surprised(model: LearnedDynamics, earlier: Series, newest: Series) -> boo
     """Whether it predicts a reading far better in the earlier rows than in the newest."""
     before, now = (_errors(Runs.of(series, 1), model) for series in (earlier, newest))
     return bool((before < FAR_BETTER * now).any())
-
-
-def is_reversed(
-    new: LearnedDynamics, old: LearnedDynamics, seen: Float[Tensor, "observed"]
-) -> bool:
-    """Whether the two disagree on which way an action pushes the readings from there."""
-    steps = max(old.dead_times) + STEPS
-    own, other = (step_responses(model, seen, steps)[0] for model in (new, old))
-    agreement = own * other / (other.square().mean((0, 1)) + 1e-100)
-    return bool((agreement.sum((1, 2)) < 0).any())

@@ -9,6 +9,9 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from torchkrl.envs import Transitions
+from torchkrl.models.description import describe
+from torchkrl.models.learned import LearnedDynamics
+from torchkrl.models.response import Linear
 
 # A controller is taken to be linear in so many past rows. Shorter stretches are too easy to fit.
 PAST, ROWS_PER_WEIGHT = 4, 6
@@ -16,6 +19,8 @@ PAST, ROWS_PER_WEIGHT = 4, 6
 UNEXPLAINED = 0.5
 # Of an action's deviation. Smaller surprises are rounding.
 ROUNDING = 1e-5
+# Of a response's first step. Less than this is no gain at rest, or no more to come.
+NOTHING = 0.1
 
 
 def unexplained_part(
@@ -45,3 +50,19 @@ def feedback_only(data: Transitions) -> Bool[Tensor, "row"]:
     for first, end in zip([0, *ends], ends, strict=False):
         found[first:end] = _is_feedback(data.states[first:end], data.actions[first:end])
     return found
+
+
+def is_controller(
+    model: LearnedDynamics, seen: Float[Tensor, "observed"], inputs: list[int]
+) -> bool:
+    """Whether a model in which these inputs act at once may be a controller's inverse.
+
+    With integral action that has no gain at rest, and with proportional action alone no lag.
+    """
+    point = model.at_rest(seen[None]), model.typical_actions[None]
+    first = Linear.of(model, *point).b[0, 0, : model.readings][:, inputs]
+    strongest = (first.abs() / (model.typical_change[:, None] + 1e-100)).argmax(0, keepdim=True)
+    found = describe(model, *point)
+    last = found.gain[0].where(found.integrations == 0, torch.inf)[:, inputs]
+    shares = (last / first).gather(0, strongest)
+    return bool(((shares.abs() < NOTHING) | ((shares - 1).abs() < NOTHING)).any())

@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,8 +12,11 @@ from torch import Tensor
 
 from torchkrl.envs import Environment, Log, Transitions
 from torchkrl.errors import InputError
+from torchkrl.learners.feedback import is_controller
 from torchkrl.learners.model_learner import ModelLearner
 from torchkrl.models.learned import LearnedDynamics
+from torchkrl.models.memory.history import History
+from torchkrl.models.memory.selection import Chosen
 from torchkrl.models.observer import Observer
 from torchkrl.policies import Controller
 from torchkrl.records import pack, unpack
@@ -49,8 +53,28 @@ class Identification(ModelLearner):
 
     def update(self, transitions: Transitions) -> None:
         for replica, observer, data in self.remember(transitions):
-            self.chosen[replica] = self.identify(observer, data)
+            self.chosen[replica] = self._with_feedthrough(observer, data)
             self.models[replica] = [observer, self.chosen[replica].model]
+
+    def _with_feedthrough(self, observer: Observer, data: Transitions) -> Chosen:
+        """Of the inputs that seem to act within their row, unless that is a controller's doing."""
+        chosen, declared = self.identify(observer, data), self.task
+        if not chosen.within_row:
+            return chosen
+        self._take_within_row([chosen.model.input_names[i] for i in chosen.within_row])
+        if History(self.task, observer.space, data).can_test(self.memory):
+            other = self.identify(observer, data)
+            if not is_controller(other.model, data.states.mean(0), chosen.within_row):
+                return other
+        self.task = declared
+        return chosen
+
+    def _take_within_row(self, names: Sequence[str]) -> None:
+        both = list(dict.fromkeys([*self.task.feedthrough, *names]))
+        self.task = dataclasses.replace(self.task, feedthrough=both)
+
+    def findings(self, held_out: Any) -> dict[str, Any]:
+        return super().findings(held_out) | {"feedthrough": list(self.task.feedthrough)}
 
     def learned(self, replica: int) -> tuple[Observer, LearnedDynamics] | None:
         return self.models[replica] and tuple(self.models[replica])
@@ -66,8 +90,12 @@ class Identification(ModelLearner):
         return torch.tensor(counts, device=self.device)
 
     def get_extra_state(self) -> dict[str, Any]:
-        return super().get_extra_state() | {"models": pack(self.models)}
+        return super().get_extra_state() | {
+            "models": pack(self.models),
+            "feedthrough": list(self.task.feedthrough),
+        }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         super().set_extra_state(state)
         self.models = unpack(state["models"])
+        self._take_within_row(state.get("feedthrough", []))

@@ -12,6 +12,7 @@ from torchkrl.effort import effort
 from torchkrl.envs import Transitions
 from torchkrl.envs.base import HeldOut
 from torchkrl.errors import InputError, check_count
+from torchkrl.learners.advice import unsettled
 from torchkrl.learners.base import Learner
 from torchkrl.learners.gp_report import Report, dropped_rows, summarise
 from torchkrl.models.gp_dynamics import fit_dynamics
@@ -129,6 +130,13 @@ class ModelLearner(Learner):
     def findings(self, held_out: Callable[[], HeldOut | None]) -> dict[str, Any]:
         held, trained = held_out(), filter(self.learned, range(self.replicas))
         return summarise({i: self.free_run_report(i, held) for i in trained}, self.replicas)
+
+    def plant_findings(self, model: Model) -> tuple[list[dict[str, Any]], list[str]]:
+        """The rows of the first replica's `describe`, and where its data leaves them in doubt."""
+        found, said = model.description(), []
+        if not self.needs_reward:
+            said = unsettled(model, found, self.task, without_outliers(self.data.replica(0)))
+        return model.pairs(found), said
 
     def warnings(self, findings: dict[str, Any]) -> list[str]:
         return findings.get("warnings", [])

@@ -9,6 +9,7 @@ from torchkrl.envs import Task, Transitions
 from torchkrl.learners.feedback import feedback_only
 from torchkrl.learners.retention import informative, without_excess_rest
 from torchkrl.models.learned import LearnedDynamics
+from torchkrl.models.memory.free_run import is_reversed
 from torchkrl.models.memory.history import History
 from torchkrl.models.memory.selection import Chosen
 
@@ -91,7 +92,7 @@ class Review:
         if isinstance(alone := self._supported(self.newest), str):
             return None
         # A plant seldom reverses, but a fit to a controller that fights loads does.
-        if evidence.is_reversed(alone.model, rivals[0], self.newest.states.mean(0)):
+        if is_reversed(alone.model, rivals[0], self.newest.states.mean(0)):
             return None
         better = all(evidence.beats(alone, each, evidence.FAR_BETTER) for each in rivals)
         return alone if better else None

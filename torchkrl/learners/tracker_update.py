@@ -37,7 +37,7 @@ def _span(data: Transitions) -> Float[Tensor, "dim"]:
 
 def _agent(model: LearnedDynamics, task: Task, data: Transitions, horizon: int | str) -> Agent:
     given = horizon if isinstance(horizon, int) else None
-    if given is not None and given <= (dead := max(model.dead_times)) + 1:
+    if given is not None and given <= (dead := model.longest_dead_time) + 1:
         raise InputError(f"learner.horizon must be longer than the dead time, {dead} steps.")
     return design(model, task, data.visited, given)
 

@@ -35,6 +35,12 @@ class GPLaw(LearnedDynamics):
     def drawn(self, normals: Normals) -> Self:
         return self.varied(self.gp.weights + self.gp.deviations(normals))
 
+    def deviations(self, states: States, actions: Controls, normals: Normals) -> Tensor:
+        gp, inputs = self.gp, self.lags.regressors(states, actions)
+        kernels = gp.covariance((inputs - gp.input_mean) / gp.input_scale)
+        moved = kernels @ gp.deviations(normals).permute(1, 2, 0)
+        return moved.transpose(0, 1) * gp.target_scale[:, None]
+
     def varied(self, weights: Weights) -> Self:
         """With other weights for each row of a batch."""
         return replace(self, gp=self.gp.varied(weights))  # type: ignore[type-var]

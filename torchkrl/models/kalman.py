@@ -57,6 +57,11 @@ class Walk(ABC):
 
     drift: Float[Tensor, "parameter"]
 
+    @property
+    def kept(self) -> Float[Tensor, "parameter"]:
+        """The share of each that lasts a step."""
+        return torch.ones_like(self.drift)
+
     @abstractmethod
     def sensitivity(
         self, model: LearnedDynamics, states: States, actions: Controls
@@ -87,6 +92,27 @@ class Load(Walk):
         return load, load.square() + (spread * model.typical_change).square()
 
 
+class FittedLoad(Walk):
+    """The load that wandered in a model's data. It fades, as no controller's may."""
+
+    def __init__(self, model: LearnedDynamics) -> None:
+        self.drift, self.persistence = (
+            0 * model.sensor + x for x in (model.drift, model.persistence)
+        )
+
+    @property
+    def kept(self) -> Float[Tensor, "reading"]:
+        return self.persistence
+
+    sensitivity = Load.sensitivity
+
+    def start(
+        self, model: LearnedDynamics, states: States, actions: Controls, spread: float
+    ) -> tuple[Parameters, Parameters]:
+        none = 0 * states[:, : model.readings]
+        return none, none + self.drift / (1 - self.persistence.square())
+
+
 @record("kalman_filter")
 class KalmanFilter:
     """Estimates of a model's state, and of the parameters in `walks`, from noisy readings.
@@ -106,6 +132,12 @@ class KalmanFilter:
     jump: Float[Tensor, "reading"] | None = None
     least_sensor: Float[Tensor, "reading"] | float = 0.0
 
+    @classmethod
+    def with_own_load(cls, model: LearnedDynamics) -> "KalmanFilter":
+        """For predicting the plant as it was in the data."""
+        load = FittedLoad(model)
+        return cls(model, [load] * bool(load.drift.any()))
+
     @cached_property
     def sensor(self) -> Float[Tensor, "reading"]:
         sensor = self.model.sensor.clamp(min=self.least_sensor)
@@ -123,8 +155,17 @@ class KalmanFilter:
         """F and E of `Lags.shift` with the parameters appended, and their steps' covariance."""
         kept, entering = self.model.lags.shift(self.sensor.device)
         drift = torch.cat([0 * kept[0], *(walk.drift for walk in self.walks)])
-        kept = torch.block_diag(kept, torch.ones_like(drift[len(kept) :]).diag())
+        kept = torch.block_diag(kept, *(walk.kept.diag() for walk in self.walks))
         return kept, pad(entering, (0, 0, 0, len(kept) - len(entering))), drift.diag()
+
+    @cached_property
+    def kept(self) -> Float[Tensor, "parameter"]:
+        return self._matrices[0].diagonal()[self.model.lags.uncertain :]
+
+    @property
+    def entering(self) -> Float[Tensor, "entry reading"]:
+        """What a change of each reading adds to the uncertain state and the parameters."""
+        return self._matrices[1]
 
     @cached_property
     def _sizes(self) -> list[int]:
@@ -148,7 +189,7 @@ class KalmanFilter:
         means, variances = zip((none, own.expand(states.shape[0], -1)), *starts, strict=True)
         return Belief(states, torch.cat(means, 1), torch.cat(variances, 1).diag_embed())
 
-    def _added(
+    def added(
         self, belief: Belief, actions: Controls
     ) -> tuple[Changes, Float[Tensor, "point reading parameter"]]:
         """What the parameters add to the change, and its derivatives by them."""
@@ -156,17 +197,29 @@ class KalmanFilter:
         sensitivity = torch.cat(each, 2)
         return (sensitivity @ belief.parameters[..., None])[..., 0], sensitivity
 
+    def _step(
+        self, belief: Belief, actions: Controls, more: Changes | float
+    ) -> tuple[Changes, Tensor, Tensor]:
+        """The change, the Jacobian of a step, and its covariance with `more` process noise."""
+        kept, entering, drift = self._matrices
+        change, slopes = self.model.change_and_slopes(belief.states, actions)
+        if self.walks:
+            added, sensitivity = self.added(belief, actions)
+            change, slopes = change + added, torch.cat([slopes, sensitivity], 2)
+        noise = (self.model.process + more)[..., None, :]
+        return change, kept + entering @ slopes, (entering * noise) @ entering.T + drift
+
+    def linearised(self, states: States, actions: Controls, more: Changes) -> tuple[Tensor, Tensor]:
+        """The last two of those, at any states."""
+        return self._step(Belief(states, self.kept.expand(len(states), -1), more), actions, more)[
+            1:
+        ]
+
     def predict(self, belief: Belief, actions: Controls) -> Belief:
         model, (states, parameters, covariance) = self.model, belief
-        (kept, entering, drift), noise = self._matrices, model.process
-        change, slopes = model.change_and_slopes(states, actions)
-        if self.walks:
-            added, sensitivity = self._added(belief, actions)
-            change, slopes = change + added, torch.cat([slopes, sensitivity], 2)
-        if self.epistemic:
-            noise = (noise + model.variance(states, actions))[:, None]
-        moves = kept + entering @ slopes
-        covariance = moves @ covariance @ moves.mT + (entering * noise) @ entering.T + drift
+        unknown = model.variance(states, actions) if self.epistemic else 0.0
+        change, moves, noise = self._step(belief, actions, unknown)
+        covariance = moves @ covariance @ moves.mT + noise
         if not self.walks:
             return Belief(model.after(states, actions, change), parameters, covariance)
         # Held at a false bound, the estimate would wind its parameters up.
@@ -174,7 +227,7 @@ class KalmanFilter:
         slack = DISPROOF * self.sensor.sqrt()
         change = change.clamp(low, high).where((low <= slack) & (high >= -slack), change)
         moved = model.wrapped(model.lags.shifted(states, actions, change))
-        return Belief(moved, parameters, covariance)
+        return Belief(moved, parameters * self.kept, covariance)
 
     def _rebased(self, belief: Belief, actions: Controls, seen: States, jump: Tensor) -> Belief:
         """A prediction, moved to each reading that has jumped.
@@ -217,5 +270,5 @@ class KalmanFilter:
 
     def filtered(self, belief: Belief, actions: Controls) -> Filtered:
         variance = self.variance(belief)
-        load = self._added(belief, actions)[0] if self.walks else 0 * variance
+        load = self.added(belief, actions)[0] if self.walks else 0 * variance
         return Filtered(belief.states, load, variance)

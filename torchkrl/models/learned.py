@@ -19,6 +19,9 @@ from torchkrl.streams import Streams
 Changes = Float[Tensor, "point reading"]
 Slopes = Float[Tensor, "point reading uncertain"]
 
+# A posterior with more dimensions is sampled so many times.
+MOST_AXES = 64
+
 
 class LearnedDynamics(Dynamics):
     """y' = y + f(state, action) + process noise, where the sensors add their own noise to y.
@@ -30,6 +33,7 @@ class LearnedDynamics(Dynamics):
         encoding: of the readings and the actions.
         lags: the layout of the state, which is for `models/` alone.
         process: the variance of the first noise, and `sensor` that of the second.
+        drift, persistence: of a load that wandered in the data, as in `Noise`.
         typical_change: the standard deviation of a step in the data.
         typical_actions: the mean effects in the data, encoded.
     """
@@ -38,6 +42,8 @@ class LearnedDynamics(Dynamics):
     lags: Lags
     process: Float[Tensor, "reading"]
     sensor: Float[Tensor, "reading"]
+    drift: Float[Tensor, "reading"] | float = 0.0
+    persistence: Float[Tensor, "reading"] | float = 0.0
     typical_change: Float[Tensor, "reading"]
     typical_actions: Float[Tensor, "action"]
 
@@ -67,6 +73,18 @@ class LearnedDynamics(Dynamics):
         streams = Streams.seeded(0, 1, self.sensor.device)
         drawn = streams.normal("posterior", 0, draws * bool(self.draw_size), self.draw_size)[0]
         return torch.nn.functional.pad(drawn, (0, 0, 1, 0))
+
+    def axes(self) -> Normals:
+        """Directions in the posterior, whose effects have squares that add up to a variance."""
+        if self.draw_size > MOST_AXES:
+            return self.normals(MOST_AXES)[1:] / MOST_AXES**0.5
+        return self.sensor.new_ones(self.draw_size).diag()
+
+    def deviations(
+        self, states: States, actions: Controls, normals: Normals
+    ) -> Float[Tensor, "point reading draw"]:
+        """Of f from its mean, in each draw."""
+        return states.new_zeros(len(states), self.readings, len(normals))
 
     @property
     def centres(self) -> int:
@@ -137,8 +155,13 @@ class LearnedDynamics(Dynamics):
 
     @property
     def dead_times(self) -> Sequence[int]:
-        """Of each action and then each disturbance, in steps."""
+        """In steps, from each action and then each disturbance to the first reading it moves."""
         return self.lags.dead_times
+
+    @property
+    def longest_dead_time(self) -> int:
+        """Of any input to any reading."""
+        return max(map(max, self.lags.pair_dead_times))
 
     @property
     def input_names(self) -> list[str]:

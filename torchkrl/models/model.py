@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from torch import Tensor
 from torchkrl.dynamics import Controls, States
 from torchkrl.errors import InputError, check_count, check_number
 from torchkrl.labels import as_numbers
+from torchkrl.models.description import Description, describe
 from torchkrl.models.gp_law import GPLaw
 from torchkrl.models.kalman import KalmanFilter
 from torchkrl.models.learned import LearnedDynamics
@@ -24,6 +26,7 @@ from torchkrl.models.observer import Observer
 
 # A simulation has left the data at this share of the data's range beyond it.
 MARGIN = 0.25
+BEHAVIOURS = ("settles", "integrates", "integrates twice", "unstable")
 
 
 class StateSpace(NamedTuple):
@@ -41,7 +44,8 @@ class Model:
 
     `seen` holds the observations that it learned from, `widening` calibrates its intervals, and
     `feedthrough` indexes the inputs that act within their own row. With `degrees`, its methods
-    take and give angles in degrees, while these fields stay in radians.
+    take and give angles in degrees, while these fields stay in radians. `sample_time` is in the
+    unit of the log's time column.
     """
 
     observer: Observer
@@ -50,6 +54,7 @@ class Model:
     widening: Float[Tensor, "reading"] | float = 1.0
     feedthrough: Sequence[int] = ()
     degrees: bool = False
+    sample_time: float | None = None
 
     @property
     def states(self) -> list[str]:
@@ -155,8 +160,12 @@ class Model:
         if known < inputs.shape[1]:
             inputs = model.lags.effects(inputs)
             start = self._at_rest(states[:, 0], inputs[:, 0])[0]
-            belief = warmed_up(kalman := KalmanFilter(model), start, states, inputs[:, :known])
-            mean, variance = run_freely(kalman, belief, inputs[:, known - 1 : -1], bool(interval))
+            belief = warmed_up(
+                kalman := KalmanFilter.with_own_load(model), start, states, inputs[:, :known]
+            )
+            mean, variance = run_freely(
+                kalman, belief, inputs[:, known - 1 : -1], model if interval else None
+            )
             half = (
                 NormalDist().inv_cdf(0.5 + (interval or 0) / 2)
                 * (self.widening * variance + model.sensor).sqrt()
@@ -234,6 +243,53 @@ class Model:
         direct = b * np.isin(np.arange(b.shape[1]), self.feedthrough)
         c = np.eye(lags.readings, len(kept))
         return StateSpace(a, b - direct + a @ direct, c, c @ direct)
+
+    def description(
+        self,
+        readings: ArrayLike | None = None,
+        action: ArrayLike | None = None,
+        disturbances: ArrayLike | None = None,
+    ) -> Description:
+        """In steps and radians."""
+        found = describe(self.dynamics, *self._point(readings, action, disturbances))
+        # The model sees such an input a row early.
+        direct = list(self.feedthrough)
+        found.lag[..., direct] = (found.lag[..., direct] - 1).clamp(min=0)
+        return found
+
+    def in_own_units(self, found: Description) -> Description:
+        step = self.sample_time or 1.0
+        gain = found.gain * self._state_scales[:, None] / step**found.integrations
+        return found._replace(gain=gain, dead_time=step * found.dead_time, lag=step * found.lag)
+
+    def pairs(self, found: Description) -> list[dict[str, Any]]:
+        """The rows of `describe`."""
+        found, rows = self.in_own_units(found), []
+        inputs = list(enumerate(self.dynamics.input_names))[self.dynamics.encoding.one_hot :]
+        for (which, name), (dim, reading) in product(inputs, enumerate(self.states)):
+            row: dict[str, Any] = {"input": name, "reading": reading}
+            for key in ("gain", "dead_time", "lag"):
+                values = getattr(found, key)[:, dim, which].tolist()
+                row |= dict(zip((key, f"{key}_low", f"{key}_high"), values, strict=True))
+            kind = -1 if found.unstable[dim, which] else int(found.integrations[dim, which])
+            rows.append(row | {"behaviour": BEHAVIOURS[kind]})
+        return rows
+
+    @torch.no_grad()
+    def describe(
+        self,
+        readings: ArrayLike | None = None,
+        action: ArrayLike | None = None,
+        disturbances: ArrayLike | None = None,
+    ) -> Any:
+        """A DataFrame of each input's gain, dead time and lag to each reading, with 95% ranges.
+
+        They hold about a point, by default the data's mean. Times are in the unit of `sample_time`,
+        or else in steps. `behaviour` says whether the pair settles, integrates or is unstable.
+        """
+        import pandas as pd  # It is slow to import.
+
+        return pd.DataFrame(self.pairs(self.description(readings, action, disturbances)))
 
     def as_env(
         self,

@@ -13,7 +13,7 @@ from torchkrl.models.given import GivenDynamics
 from torchkrl.models.gp_law import GPLaw
 from torchkrl.models.learned import LearnedDynamics
 from torchkrl.models.memory.narx import Narx
-from torchkrl.models.memory.priors import NO_SIGNAL
+from torchkrl.models.memory.smoothing import NO_SIGNAL
 
 # Of a GP's signal. With less noise its weights grow until float32 cannot add them up.
 FLOAT_NOISE = 1e-3

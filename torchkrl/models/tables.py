@@ -18,7 +18,7 @@ from torchkrl.gp.regression import Normals
 from torchkrl.models.gp_law import GPLaw
 from torchkrl.models.kalman import DISPROOF, KalmanFilter
 from torchkrl.models.learned import LearnedDynamics
-from torchkrl.models.memory.priors import NO_SIGNAL
+from torchkrl.models.memory.smoothing import NO_SIGNAL
 from torchkrl.spaces import as_tables, embedded_dims
 
 Array = np.ndarray

@@ -27,7 +27,12 @@ CHUNK = 512
 
 
 class Policy:
-    """A trained controller, on NumPy arrays in the environment's units and shapes."""
+    """A trained controller, on NumPy arrays in the environment's units and shapes.
+
+    `sample_time` is the time between its steps, in the unit of its log's time column, or None.
+    """
+
+    sample_time: float | None = None
 
     def __init__(self, controller: Controller, task: Task, device: torch.device) -> None:
         self.controller, self.task, self.device = controller, task, device

@@ -1,6 +1,7 @@
 """Everything that a run is, in memory: what a checkpoint stores and a summary reports."""
 
 import dataclasses
+import math
 from pathlib import Path
 from typing import Any
 
@@ -74,14 +75,25 @@ class Run:
         self.folder: Path | None = None
 
     def policy(self, replica: int = 0) -> Policy:
-        return self.learner.policy(replica)
+        policy = self.learner.policy(replica)
+        policy.sample_time = self.sample_time
+        return policy
+
+    @property
+    def sample_time(self) -> float | None:
+        """Of a log with a time column, in that column's unit."""
+        return (
+            self.env.dt or self.findings.get("sample_time") if isinstance(self.env, Log) else None
+        )
 
     def model(self, replica: int = 0) -> Model:
         self.learner.check_replica(replica)
         model = self.learner.model(replica) if isinstance(self.learner, ModelLearner) else None
         if model is None:
             raise InputError("This run holds no model. Only a GP learner that has trained has one.")
-        return dataclasses.replace(model, degrees=self.learner.task.degrees)
+        return dataclasses.replace(
+            model, degrees=self.learner.task.degrees, sample_time=self.sample_time
+        )
 
     @torch.no_grad()
     def evaluate(
@@ -160,10 +172,18 @@ class Run:
         """Examine the finished learner, for the summary."""
         self.findings = self.learner.findings(lambda: self.source.held_out(self.device))
         said = self._doubts() + self.learner.warnings(self.findings) + self.source.warnings()
-        self.findings["warnings"] = said + self.not_evaluated
         if isinstance(self.env, Log) and self.env.time is not None:
             self.findings["sample_time"] = self.env.sample_time
             self.findings["time_unit"] = self.env.time_unit
+        if isinstance(self.learner, ModelLearner) and self.learner.learned(0):
+            pairs, doubts = self.learner.plant_findings(self.model())
+            # JSON has no infinity.
+            self.findings["plant"] = [
+                {key: None if x in (math.inf, -math.inf) else x for key, x in row.items()}
+                for row in pairs
+            ]
+            said += doubts
+        self.findings["warnings"] = said + self.not_evaluated
         if self._curve_episodes < (episodes := self.eval_episodes):
             self.findings |= {name: x.tolist() for name, x in self.evaluate(episodes).items()}
 

@@ -41,7 +41,7 @@ GAINS, LATE, SHARES = (1.0, 1.25, 0.8), (False, True, False), (0.7, 0.15, 0.15)
 
 
 def _horizon(model: LearnedDynamics, middle: Tensor, spread: Tensor) -> int:
-    dead_time, longest = max(model.dead_times), effort().longest_horizon
+    dead_time, longest = model.longest_dead_time, effort().longest_horizon
     responses = step_responses(model, middle, dead_time + 2 * longest)[0] / spread
     within = (responses.abs() < RUNAWAY).all(2).all(0).cumprod(0).sum().clamp(min=1)
     responses = responses[:, :within]
@@ -91,6 +91,7 @@ def tuned(tracker: Tracker, observer: Observer, move_weight: float, load_steps: 
     """Its load drifts so fast that it is told from the two noises in about `load_steps`."""
     model, objective = tracker.model, replace(tracker.objective, move_weight=move_weight)
     drift = tracker.sensor * load_steps ** (-2 * model.order - 4) + model.process / load_steps**2
+    drift = drift + model.drift
     # No load moves a reading over the data's whole range in one step.
     kalman = KalmanFilter(
         model, [Load(drift)], False, START_SPREAD, tracker.data_range, tracker.sensor

@@ -8,8 +8,11 @@ from torch import Tensor
 
 from torchkrl.gp.crossvalidation import Z_95
 from torchkrl.models.memory.free_run import Paths, Runs
-from torchkrl.models.memory.selection import SHORT_RUN, Chosen
+from torchkrl.models.memory.held_out import SHORT_RUN
+from torchkrl.models.memory.narx import Narx
+from torchkrl.models.memory.selection import Chosen
 from torchkrl.models.memory.series import Series
+from torchkrl.models.response import radius
 from torchkrl.records import record
 
 # A model must get below this share of another's error to count as better, and above the second to
@@ -32,6 +35,9 @@ class FreeRunErrors:
         widening: the factor on a run's variance with which 95% intervals cover 95% of those runs.
         example: the measured readings, the simulated ones and their deviation, in some long runs.
         rows: the row of each step of the example.
+        unsteady: whether the model integrates or is unstable, so that any error grows in a run.
+        loaded: whether it has a load, which no run can know.
+        within_row: the inputs that seem to act on the readings of their own row.
         scales: the user's units for each of these, which have their angles in radians.
     """
 
@@ -46,6 +52,9 @@ class FreeRunErrors:
     example: Float[Tensor, "kind=3 step reading"]
     rows: Tensor
     scales: Float[Tensor, "reading"] | float = 1.0
+    unsteady: bool = False
+    loaded: bool = False
+    within_row: Sequence[str] = ()
 
     def summary(self) -> dict[str, object]:
         columns = {"rmse": self.model, "linear_rmse": self.linear, "constant_rmse": self.constant}
@@ -75,11 +84,15 @@ def widening_for(
 
 def assess(chosen: Chosen, test: Series | None = None) -> FreeRunErrors:
     """On `test`, if it has runs, and else on the blocks that were left out in turn."""
-    model, runs, best, linear = chosen
+    model, runs, best, linear, within_row = chosen
     training = runs.series
     errors, variance = runs.errors(best.model, best.by_fold, spread=True)
     widening = widening_for(errors, variance, best.model.sensor, runs)
-    if test is not None and (apart := Runs.of(test, 1)).counted.any():
+    if loaded := bool(
+        (model.drift > model.process * (1 - model.persistence) ** 2).any()
+    ):  # Its noises account for the runs, which are few.
+        widening = widening.clamp(min=1)
+    if test is not None and (apart := Runs.of(test, 1, runs.rows.shape[1])).counted.any():
         runs, (errors, variance) = apart, apart.errors(model, spread=True)
         rival = runs.errors(linear.model)[0]
     else:
@@ -101,12 +114,22 @@ def assess(chosen: Chosen, test: Series | None = None) -> FreeRunErrors:
         widening,
         example,
         runs.rows[shown][runs.counted[shown]],
+        unsteady=isinstance(model, Narx) and radius(model) > 1 - 1 / runs.rows.shape[1],
+        loaded=loaded,
+        within_row=[model.input_names[i] for i in within_row],
     )
 
 
 def shortcomings(errors: FreeRunErrors, remembers: bool, simulates: bool) -> list[str]:
     """Warnings. Unless the model `simulates` for its user, feedback forgives its long runs."""
-    said, counted = [], slice(0, 1 if simulates else 2)
+    simulates = simulates and not errors.unsteady
+    counted = slice(0, 1 if simulates and not errors.loaded else 2)
+    said = [
+        f"{name!r} moves with the readings of its own row. Either it only answers them, as under a "
+        "controller at one setpoint, or it acts within the row. In that case move its column up by "
+        "a row or, for `torchkrl identify`, name it in env.feedthrough."
+        for name in errors.within_row
+    ]
     ours, linear, constant = (
         rows * errors.scales for rows in (errors.model, errors.linear, errors.constant)
     )
@@ -131,7 +154,9 @@ def shortcomings(errors: FreeRunErrors, remembers: bool, simulates: bool) -> lis
                 f"({own[0]:.3g} against {mean[0]:.3g}). Check that all inputs are named, and that "
                 "they vary enough."
             )
-        elif (worse and simulates) or ((own > BETTER * rival) & (own > SIZEABLE * mean)).all():
+        elif not errors.loaded and (
+            (worse and simulates) or ((own > BETTER * rival) & (own > SIZEABLE * mean)).all()
+        ):
             said.append(
                 f"In free runs the model predicts {name!r} no better than a linear one does "
                 f"{figures}, and much is unexplained. Look for inputs that are not named, or "

@@ -20,11 +20,15 @@ from torchkrl.models.memory.series import Series
 Paths = Float[Tensor, "run step reading"]
 
 # More runs change no figure.
-MOST_RUNS = 60
+MOST_RUNS, FEWEST_RUNS, MOST_STEPS = 60, 10, 50_000
+# The steps past the dead time that show which way an action pushes.
+PUSH_STEPS = 30
 # A run that has diverged is held at this many typical steps, so that it stays a number.
 FARTHEST = 1e6
 # A step response is to this share of the action's range.
 STEP_SHARE = 0.25
+# States times readings at which a law is linearised at once.
+CHUNK = 2000
 
 
 def warmed_up(kalman: KalmanFilter, states: States, readings: Paths, inputs: Paths) -> Belief:
@@ -37,29 +41,64 @@ def warmed_up(kalman: KalmanFilter, states: States, readings: Paths, inputs: Pat
     return belief
 
 
-def run_freely(
-    kalman: KalmanFilter, belief: Belief, inputs: Paths, spread: bool = False
-) -> tuple[Paths, Paths]:
-    """The readings after each row of inputs and, with `spread`, their variance before widening."""
-    kalman, model, lags = replace(kalman, epistemic=spread), kalman.model, kalman.model.lags
+def _states(kalman: KalmanFilter, belief: Belief, inputs: Paths) -> Float[Tensor, "step run dim"]:
+    """The first, and then those after each row of inputs."""
+    model, lags, parameters = kalman.model, kalman.model.lags, belief.parameters
     start = torch.cat([belief.states.flatten(), inputs.flatten()]).nan_to_num(0, 0, 0)
     far = FARTHEST * float(model.typical_change.max()) + float(start.abs().max())
-    whole, size = spread or bool(kalman.walks), lags.space.size
+    measured = slice(lags.uncertain, lags.uncertain + len(lags.disturbances))
 
-    def move(rows: Tensor, row: Tensor) -> Tensor:
-        states, actions = rows[:, :size].clamp(-far, far), row[:, : lags.actions]
-        states[:, lags.uncertain : lags.uncertain + len(lags.disturbances)] = row[:, lags.actions :]
-        if not whole:
-            return model.after(states, actions, model.change(states, actions))
-        return kalman.predict(kalman.unflattened(rows)._replace(states=states), actions).flattened()
+    def move(states: States, row: Tensor) -> States:
+        nonlocal parameters
+        actions = row[:, : lags.actions]
+        states[:, measured] = row[:, lags.actions :]
+        change = model.change(states, actions)
+        if kalman.walks:
+            change = (
+                change
+                + kalman.added(belief._replace(states=states, parameters=parameters), actions)[0]
+            )
+            parameters = parameters * kalman.kept
+        return model.after(states, actions, change).nan_to_num(far).clamp(-far, far)
 
-    starts = belief.flattened() if whole else belief.states
-    rows = rollout(move, lambda _, time: inputs[:, time], starts, inputs.shape[1]).states[1:]
-    mean = rows[..., : lags.readings].transpose(0, 1).nan_to_num(far, far, -far)
-    if not spread:
+    return rollout(
+        move, lambda _, time: inputs[:, time], belief.states.clone(), inputs.shape[1]
+    ).states
+
+
+def _variance(kalman: KalmanFilter, belief: Belief, states: Tensor, inputs: Paths) -> Paths:
+    """Linearised along the run. An error of the law lasts, so it is carried as a parameter is."""
+    model, (runs, steps), size = kalman.model, inputs.shape[:2], kalman.model.readings
+    actions, axes = inputs[..., : model.lags.actions].transpose(0, 1), model.axes()
+    covariance, variances = belief.covariance, []
+    shifts = covariance.new_zeros(*covariance.shape[:2], len(axes))
+    for times in torch.arange(steps, device=states.device).split(max(CHUNK // (runs * size), 1)):
+        at = states[times].flatten(0, 1), actions[times].flatten(0, 1)
+        errors = model.deviations(*at, axes)
+        # Away from the centres, the law has an error that no weights describe.
+        rest = (model.variance(*at) - errors.square().sum(2)).clamp(min=0)
+        parts = *kalman.linearised(*at, rest), kalman.entering @ errors
+        for moves, noise, pushed in zip(
+            *(part.unflatten(0, (-1, runs)) for part in parts), strict=True
+        ):
+            covariance = torch.baddbmm(noise, moves @ covariance, moves.mT)
+            shifts = torch.baddbmm(pushed, moves, shifts)
+            variances.append(
+                covariance.diagonal(0, 1, 2)[:, :size] + shifts[:, :size].square().sum(2)
+            )
+    far = (FARTHEST * float(model.typical_change.max())) ** 2
+    return torch.stack(variances, 1).nan_to_num(far, far, far).clamp(0, far)
+
+
+def run_freely(
+    kalman: KalmanFilter, belief: Belief, inputs: Paths, spread: LearnedDynamics | None = None
+) -> tuple[Paths, Paths]:
+    """The readings after each row of inputs, and their variance in the model `spread`, if any."""
+    states = _states(kalman, belief, inputs)
+    mean = states[1:, :, : kalman.model.readings].transpose(0, 1)
+    if spread is None:
         return mean, 0 * mean
-    variance = kalman.variance(kalman.unflattened(rows.flatten(0, 1))).unflatten(0, rows.shape[:2])
-    return mean, variance.transpose(0, 1).nan_to_num(far**2, far**2, far**2).clamp(0, far**2)
+    return mean, _variance(replace(kalman, model=spread), belief, states, inputs)
 
 
 def stepped_effects(model: LearnedDynamics) -> Float[Tensor, "up_and_down=2 stepped action"]:
@@ -95,6 +134,29 @@ def step_responses(
     return drawn_step_responses(model, seen, steps, model.normals(0))[0]
 
 
+def is_reversed(
+    new: LearnedDynamics, old: LearnedDynamics, seen: Float[Tensor, "observed"]
+) -> bool:
+    """Whether the two disagree on which way an action pushes the readings from there."""
+    steps = old.longest_dead_time + PUSH_STEPS
+    own, other = (step_responses(model, seen, steps)[0] for model in (new, old))
+    agreement = own * other / (other.square().mean((0, 1)) + 1e-100)
+    return bool((agreement.sum((1, 2)) < 0).any())
+
+
+def run_variance(
+    model: LearnedDynamics, seen: Float[Tensor, "observed"], steps: int
+) -> Float[Tensor, "reading"]:
+    """What the noises and the load add to the readings, in so many steps from rest."""
+    kalman, actions = KalmanFilter.with_own_load(model), model.typical_actions[None]
+    belief = kalman.start(states := model.at_rest(seen[None]), actions)
+    moves, noise = (part[0] for part in kalman.linearised(states, actions, 0 * model.sensor))
+    covariance = 0 * belief.covariance[0]
+    for _ in range(steps):
+        covariance = moves @ covariance @ moves.T + noise
+    return covariance.diagonal()[: model.readings]
+
+
 class Runs(NamedTuple):
     """Free runs in a series, each within one stretch and one of `folds` blocks of time."""
 
@@ -107,7 +169,8 @@ class Runs(NamedTuple):
     spread: Float[Tensor, "reading"]  # The error of a constant.
 
     @classmethod
-    def of(cls, series: Series, folds: int) -> "Runs":
+    def of(cls, series: Series, folds: int, steps: int | None = None) -> "Runs":
+        """Of up to so many `steps`."""
         total, device = len(series.age), series.age.device
         index = torch.arange(total, device=device)
         warm_up = min(effort().warm_up_rows, series.typical_length // 4)
@@ -115,12 +178,14 @@ class Runs(NamedTuple):
         fold = torch.cat([torch.full_like(block, number) for number, block in enumerate(blocks)])
         left = series.left.minimum(torch.cat([block.flip(0) - block[:1] for block in blocks]))
         possible = index[(series.age >= warm_up) & (left > 0)]
-        starts = possible[spread_out(len(possible), MOST_RUNS, device)]
+        steps = steps or effort().shortest_free_run
+        count = min(max(MOST_STEPS // steps, FEWEST_RUNS), MOST_RUNS)
+        starts = possible[spread_out(len(possible), count, device)]
         longest = int(left[starts].max()) if len(starts) else 0
-        steps = index[1 : 1 + min(effort().longest_free_run, longest)]
-        rows = (starts[:, None] + steps).clamp(max=total - 1)
+        ahead = index[1 : 1 + min(steps, longest)]
+        rows = (starts[:, None] + ahead).clamp(max=total - 1)
         counted, spread = (
-            steps <= left[starts, None],
+            ahead <= left[starts, None],
             series.offsets(series).square().mean(0).sqrt(),
         )
         return cls(series, starts, fold[starts], warm_up, rows, counted, spread)
@@ -134,18 +199,20 @@ class Runs(NamedTuple):
         model: LearnedDynamics,
         by_fold: Weights | None = None,
         spread: bool = False,
-        walks: Sequence[Walk] = (),
+        walks: Sequence[Walk] | None = None,
     ) -> tuple[Paths, Paths]:
         """Of the model with each run's own fold left out, and their variance before widening."""
+        whole = model if spread else None
         if by_fold is not None:
             assert isinstance(model, GPLaw)
             model = model.varied(by_fold[self.fold])
-        series, lags, kalman = self.series, model.lags, KalmanFilter(model, walks)
+        series, lags = self.series, model.lags
+        kalman = KalmanFilter.with_own_load(model) if walks is None else KalmanFilter(model, walks)
         before = self.starts[:, None] + torch.arange(-self.warm_up, 1, device=self.starts.device)
         states, inputs = lags.along(series)[0][before[:, 0]], lags.effects(series.inputs)
         states[:, lags.readings : lags.measured] = 0
         belief = warmed_up(kalman, states, series.readings[before], inputs[before])
-        mean, variance = run_freely(kalman, belief, inputs[self.rows - 1], spread)
+        mean, variance = run_freely(kalman, belief, inputs[self.rows - 1], whole)
         return model.wrapped(mean - self.measured), variance
 
     def shortened(self, steps: int) -> "Runs":

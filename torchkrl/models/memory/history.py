@@ -1,8 +1,7 @@
 """From a task's transitions to a model with memory, and back to transitions between its states."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 from jaxtyping import Float
 from torch import Tensor
@@ -12,14 +11,14 @@ from torchkrl.errors import InputError
 from torchkrl.models.encoding import Encoding
 from torchkrl.models.gp_dynamics import GPDynamics
 from torchkrl.models.learned import LearnedDynamics
-from torchkrl.models.memory import selection
+from torchkrl.models.memory import held_out, selection
 from torchkrl.models.memory.assessment import FreeRunErrors, assess, widening_for
 from torchkrl.models.memory.lags import Lags
 from torchkrl.models.memory.narx import Narx
 from torchkrl.models.memory.posterior import fit_at, with_posterior
 from torchkrl.models.memory.series import Series, with_saturation
-from torchkrl.models.memory.smoothing import smoothed
-from torchkrl.models.memory.structure import structures
+from torchkrl.models.memory.smoothing import estimated
+from torchkrl.models.memory.structure import Structures, given_structure, structures
 from torchkrl.spaces import Space
 
 
@@ -57,7 +56,7 @@ class History:
         return replace(self.none, order=rows, taps=rows + 1)
 
     def can_test(self, memory: int | str = 0) -> bool:
-        return selection.can_test(self._given(memory), self.series)
+        return held_out.can_test(self._given(memory), self.series)
 
     def check(self, memory: int | str) -> None:
         if not self.can_test(memory):
@@ -67,39 +66,37 @@ class History:
                 f"learner.memory={memory}. Give more, or longer stretches."
             )
 
-    def _searched(self, series: Series, thorough: bool = True) -> Iterable[Lags]:
-        return structures(self.none, series, self.feedthrough, thorough)
+    def _structures(self, memory: int | str, curves: bool = True) -> Structures:
+        rows = selection.searched_rows(self.series)
+        if isinstance(memory, int):
+            return given_structure(self.none, rows, memory)
+        return structures(self.none, rows, self.feedthrough, curves)
 
     def identify(
         self, memory: int | str, centres: int, one_step: GPDynamics | None = None
     ) -> selection.Chosen:
         """With so many past rows, or with those that `auto` finds."""
         self.check(memory)
-        tried = self._searched if memory == "auto" else lambda _: [self._given(memory)]
-        return selection.choose(tried, self.series, centres, one_step)
+        return selection.choose(self._structures(memory), self.series, centres, one_step)
 
     def refit(self, model: LearnedDynamics) -> Narx:
         """With the structure and the prior of a model that `identify` gave."""
         assert isinstance(model, Narx)
-        return self.with_posterior(selection.as_model(selection.refit(model, self.series)))
+        return selection.refit(model, self.series)
 
     def with_posterior(self, model: Narx) -> Narx:
         return with_posterior(model, self.series)
 
     def widening(self, model: Narx) -> Float[Tensor, "reading"]:
         """For a model's intervals, at the cost of one regression and with no new fit."""
-        runs = selection.runs_in(self.series)
-        by_fold = fit_at(model, runs.series).weights_without(selection.FOLDS)
+        runs = held_out.runs_in(self.series)
+        by_fold = fit_at(model, runs.series).weights_without()
         return widening_for(*runs.errors(model, by_fold, spread=True), model.sensor, runs)
 
     def tested(self, model: LearnedDynamics, search: bool) -> selection.Chosen:
-        """Beside a linear law of the same structure, or of the best that a `search` finds."""
-        rivals = (
-            partial(self._searched, thorough=False)
-            if search
-            else lambda _: [replace(model.lags, curve=None)]
-        )
-        return selection.tested(model, self.series, rivals)
+        """Beside the likeliest linear law, or with no `search` and no memory beside one like it."""
+        memory = "auto" if search or model.remembers else 0
+        return selection.tested(model, self._structures(memory, curves=False), self.series)
 
     def errors(self, chosen: selection.Chosen, test: Transitions | None = None) -> FreeRunErrors:
         errors = assess(chosen, None if test is None else replace(self, data=test).series)
@@ -109,7 +106,8 @@ class History:
     def in_states(self, model: LearnedDynamics) -> Transitions:
         """Between the model's own states, but for steps whose past readings are unknown."""
         series, lags = self.series, model.lags
-        states = lags.wrapped(lags.along(smoothed(model, series))[0])
+        true = series._replace(readings=estimated(model, series).readings)
+        states = lags.wrapped(lags.along(true)[0])
         rows = (series.left > 0).nonzero()[:, 0]
         effects = lags.effects(self.data.actions)
         data = self.data._replace(

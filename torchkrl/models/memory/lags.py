@@ -6,7 +6,7 @@ from functools import cache, cached_property
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from torchkrl.dynamics import Controls, States
@@ -33,6 +33,11 @@ class Lags:
     that value through a first-order lag, which stands for a hidden store such as a heater's mass.
     Changes stand for past readings because those are nearly alike, and an angle's does not wrap.
 
+    Where `seen_states` and `seen_taps` are given, each reading's law sees only those regressors
+    and those entries of `history`. Each pair then has its own dead time, and `dead_times` are the
+    least. Other structures fit about as well. `dead_time_ranges` holds their dead times. They widen
+    each reading's posterior by `doubts`, and add `gain_doubts` to its slope by each held input.
+
     With a `curve`, the actions in the model and in its state are their effects.
 
     This is the layout of the state. The inputs are the actions and then the disturbances.
@@ -51,6 +56,11 @@ class Lags:
     dead_times: Sequence[int]
     poles: Sequence[float] = ()
     curve: Curve | None = None
+    seen_states: Sequence[Sequence[int]] = ()
+    seen_taps: Sequence[Sequence[int]] = ()
+    dead_time_ranges: Sequence[Sequence[Sequence[int]]] = ()  # [reading][input][low and high]
+    doubts: Sequence[float] = ()
+    gain_doubts: Sequence[Sequence[float]] = ()  # [reading][input], as deviations.
 
     @classmethod
     def none(cls, encoding: Encoding, disturbances: Sequence[str] = ()) -> "Lags":
@@ -77,9 +87,14 @@ class Lags:
         return self.measured + len(self.poles)
 
     @property
+    def embedded(self) -> int:
+        """The regressors that come from those entries. An angle gives two."""
+        return self.uncertain + len(self.encoding.space.angles)
+
+    @cached_property
     def past(self) -> int:
         """The rows of inputs in the state."""
-        return max(self.dead_times) + self.taps - 1
+        return max(self.tapped) // len(self.dead_times)
 
     @property
     def rows(self) -> int:
@@ -109,12 +124,30 @@ class Lags:
 
     @cached_property
     def tapped(self) -> list[int]:
-        """The entries of `history` that the model sees."""
+        """The entries of `history` that the model sees, with each input's newest first."""
         count = len(self.dead_times)
+        if self.seen_taps:
+            newest = [dead * count + i for i, dead in enumerate(self.dead_times)]
+            return newest + sorted({entry for own in self.seen_taps for entry in own} - {*newest})
         taps = [
             (tap + dead, i) for tap in range(self.taps) for i, dead in enumerate(self.dead_times)
         ]
         return [lag * count + i for lag, i in taps]
+
+    @cached_property
+    def pair_dead_times(self) -> list[list[int]]:
+        """For each reading and input."""
+        count = len(self.dead_times)
+        return [
+            [min(entry for entry in own if entry % count == i) // count for i in range(count)]
+            for own in self.seen_taps or [self.tapped] * self.readings
+        ]
+
+    def seen_by(self, device: torch.device) -> Bool[Tensor, "reading regressor"]:
+        seen = torch.zeros(self.readings, self.embedded + len(self.tapped), device=device)
+        for row, states, taps in zip(seen, self.seen_states, self.seen_taps, strict=False):
+            row[[*states, *(self.embedded + self.tapped.index(entry) for entry in taps)]] = 1
+        return seen > 0 if self.seen_taps else seen == 0
 
     def wrapped(self, states: States) -> States:
         if not (angles := self.encoding.space.angles):

@@ -3,6 +3,7 @@
 With an actuator curve in front, it is a Hammerstein model.
 """
 
+from dataclasses import fields
 from functools import cached_property
 
 import torch
@@ -18,22 +19,22 @@ from torchkrl.records import record
 
 @record("narx")
 class Narx(GPLaw):
-    """`ratio` is the process noise over the sensor noise with which the law was fitted.
-
-    A GP of single steps has none.
-    """
+    """A law on `lags`, with the noises that it leaves. One fitted `as_runs` has no load."""
 
     lags: Lags
     gp: GaussianProcess
     process: Float[Tensor, "reading"]
     sensor: Float[Tensor, "reading"]
-    ratio: float | None = None
+    drift: Float[Tensor, "reading"] | float = 0.0
+    persistence: Float[Tensor, "reading"] | float = 0.0
+    as_runs: bool = False
 
     @classmethod
     def of(cls, model: GPLaw) -> "Narx":
         """The same law, with its noises as fields."""
-        ratio = model.ratio if isinstance(model, Narx) else None
-        return cls(model.lags, model.gp, model.process, model.sensor, ratio)
+        if isinstance(model, Narx):
+            return cls(*(getattr(model, field.name) for field in fields(Narx)))
+        return cls(model.lags, model.gp, model.process, model.sensor)
 
     @cached_property
     def encoding(self) -> Encoding:  # type: ignore[override]

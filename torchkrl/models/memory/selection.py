@@ -1,53 +1,47 @@
-"""Choosing a model with memory by its free runs on blocks of time that it was not fitted on."""
+"""Choosing a model with memory by its marginal likelihood."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
-
 from torchkrl.effort import effort
-from torchkrl.gp.regression import GaussianProcess, Weights
 from torchkrl.models.gp_dynamics import GPDynamics
-from torchkrl.models.gp_law import GPLaw
 from torchkrl.models.learned import LearnedDynamics
 from torchkrl.models.memory.free_run import Runs
-from torchkrl.models.memory.lags import Lags
+from torchkrl.models.memory.held_out import (
+    FEWEST_ROWS,
+    STRETCHES,
+    Candidate,
+    candidate_of,
+    run_error,
+    runs_in,
+    short_error,
+)
 from torchkrl.models.memory.narx import Narx
-from torchkrl.models.memory.posterior import affordable, with_posterior
-from torchkrl.models.memory.priors import NO_SIGNAL, fitted_prior, on_centres, smooth_prior
+from torchkrl.models.memory.output_error import run_model
+from torchkrl.models.memory.posterior import affordable, as_model, fit_at, with_posterior
+from torchkrl.models.memory.priors import (
+    MOST_CENTRES,
+    centres_for,
+    fitted_prior,
+    linear_prior,
+    on_centres,
+)
+from torchkrl.models.memory.rivals import LinearRivals
+from torchkrl.models.memory.search import DECISIVE
 from torchkrl.models.memory.series import Series
-from torchkrl.models.memory.smoothing import Fit, steps_used
-from torchkrl.models.memory.structure import FEW_READINGS, linear_fit, ratio_for
+from torchkrl.models.memory.smoothing import NO_SIGNAL, Fit
+from torchkrl.models.memory.structure import FEW_READINGS, Structure, Structures
+from torchkrl.models.response import radius
 
-FOLDS = 5
-# A score also counts the first so many steps, since a long run of an unstable plant says little.
-SHORT_RUN = 10
-# Errors below this share of a reading's standard deviation are all as good as none.
-NEGLIGIBLE = 0.002
-# To be chosen, a more complex prior, structure, or any memory at all must cut the error by so much.
-GAIN, STRUCTURE_GAIN, FIRST_GAIN = 0.03, 0.06, 0.15
-FINALISTS = 2
-# The steps ahead that the longest-sighted fit weighs.
-FAR_REACH = 30.0
+# To replace a GP of single steps, a model with memory must cut the held-out error by so much.
+FIRST_GAIN = 0.15
 # Readings times rows on which the choices are made.
 CHOICE_ENTRIES = 4000
-# All readings' weights are solved for together, so they share a budget.
-MOST_CENTRES, MOST_WEIGHTS = 60, 320
-FEWEST_CHOICE_ROWS, FEWEST_STEPS = 600, 20
-
-
-class Candidate(NamedTuple):
-    """`score` is the mean logarithm of the held-out errors, in standard deviations.
-
-    A one-step GP has no `fit`. A user's own model has no weights `by_fold` either.
-    """
-
-    model: LearnedDynamics
-    by_fold: Weights | None
-    score: float
-    fit: Fit | None
+# Each length scale below the second bends a law, and costs the first in evidence.
+LENGTH_COST, STRAIGHT = 2.0, 30.0
+# A law that bends is dropped if its runs are so many times worse than a constant and a linear law.
+DIVERGED = 3.0
 
 
 class Chosen(NamedTuple):
@@ -57,163 +51,105 @@ class Chosen(NamedTuple):
     runs: Runs
     best: Candidate
     linear: Candidate
+    within_row: list[int]
 
 
-def _scored(
-    runs: Runs, model: LearnedDynamics, by_fold: Weights | None, fit: Fit | None = None
-) -> Candidate:
-    shares = runs.errors(model, by_fold)[0] / (runs.spread + 1e-100)
-    counted = runs.counted[:, :SHORT_RUN, None]
-    # A few runs through a contact must not decide the short ones, but any that diverges counts.
-    each = (shares[:, :SHORT_RUN].square() * counted).sum(1) / counted.sum(1)
-    short, whole = ((x + NEGLIGIBLE**2).log().mean() / 2 for x in (each, runs.rmse(shares) ** 2))
-    return Candidate(model, by_fold, float((short + 2 * whole).nan_to_num(math.inf)) / 3, fit)
+def _settled(fit: Fit) -> Fit:
+    """The law and the noises are each fitted given the other."""
+    iterations = effort().smoothing_iterations
+    return fit.converged(iterations // 3).with_likeliest_noise().converged(iterations)
 
 
-def as_model(fit: Fit) -> Narx:
-    """Its mean. `with_posterior` adds the covariance, to the few models that are kept."""
-    gp = fit.gp.with_weights(fit.weights)
-    return Narx(fit.lags, gp, *fit.likeliest_noise(), float(fit.ratio))
+def _bent(linear: Fit, most_centres: int, needed: float) -> tuple[float, Fit]:
+    """The law with the likeliest length scales, and what it gains in evidence."""
+    fit, gain = linear, -math.inf
+    for _ in range(effort().prior_rounds):
+        tried = _settled(fit.at(fit.estimate, fitted_prior(fit, centres_for(linear, most_centres))))
+        cost = DECISIVE + LENGTH_COST * int((tried.gp.prior.lengths < STRAIGHT).sum())
+        found, before = linear.evidence - tried.evidence - cost, max(gain, 0)
+        if found > gain:
+            fit, gain = tried, found
+        # Later rounds gain less than the last did.
+        if found - before < max(DECISIVE, needed - found):
+            break
+    return gain, fit
 
 
-def _candidate(runs: Runs, fit: Fit) -> Candidate:
-    return _scored(runs, as_model(fit), fit.weights_without(FOLDS), fit)
+def _likeliest(found: Structures, series: Series, most_centres: int) -> list[Narx]:
+    """From the likeliest law back to the likeliest linear one."""
+
+    def linear(structure: Structure) -> Fit:
+        return fit_at(structure.model, series, structure.used).converged(2)
+
+    model, first = found.best.model, linear(found.best)
+    least, stable = found.best.score, radius(model) <= 1
+    if not (stable and radius(as_model(first)) > 1):
+        model = as_model(first)
+    models = [model]
+    for structure in [found.best, *found.simpler] * (model.readings <= FEW_READINGS):
+        start = first if structure is found.best else linear(structure)
+        gain, fit = _bent(start, most_centres, structure.score - least)
+        score = structure.score - gain + DECISIVE * (stable and radius(as_model(fit)) > 1)
+        if score < least:
+            models, least = [as_model(fit), *models], score
+        # A simpler structure can only win by bending, of which the likeliest would show a sign.
+        if (
+            structure is found.best
+            and gain < -DECISIVE
+            and not (model.lags.curve or model.lags.encoding.space.angles)
+        ):
+            break
+    return models
 
 
-def _refitted(fit: Fit, gp: GaussianProcess, ratio: float) -> Fit:
-    start = Fit(fit.lags, fit.series, gp, fit.estimate, ratio, fit.used)
-    return start.converged(effort().smoothing_iterations)
-
-
-def _likeliest_ratio(model: LearnedDynamics) -> float:
-    return float((model.process / model.sensor).log().mean().exp())
-
-
-def _simplest_good(candidates: list[Candidate], gain: float = GAIN) -> Candidate:
-    enough = min(each.score for each in candidates) - math.log(1 - gain)
-    return next(each for each in candidates if each.score <= enough)
-
-
-def _best_straight(linear: list[Candidate]) -> Candidate:
-    straight = (each for each in linear if each.model.lags.curve is None)
-    return min(straight, key=lambda each: each.score)
-
-
-def _linear(runs: Runs, lags: Lags) -> Candidate:
-    fit = linear_fit(lags, runs.series)
-    far = _refitted(fit, fit.gp, ratio_for(FAR_REACH, lags))
-    likely = _refitted(fit, fit.gp, _likeliest_ratio(as_model(fit)))
-    return min((_candidate(runs, each) for each in (likely, far)), key=lambda each: each.score)
-
-
-def _centres(fit: Fit, most: int) -> int:
-    """No fewer than a linear law needs."""
-    return max(min(most, MOST_CENTRES, MOST_WEIGHTS // fit.lags.readings), fit.inputs.shape[1] + 5)
-
-
-def _nonlinear(runs: Runs, linear: Candidate, most_centres: int) -> Iterator[Candidate]:
-    """From the gentlest prior to the fitted one, each with the likeliest noise and as a run."""
-    start = linear.fit
-    assert start is not None
-    centres, far = _centres(start, most_centres), ratio_for(FAR_REACH, start.lags)
-    priors = [smooth_prior(start, centres, signal) for signal in effort().signal_variances]
-    fit, ratio = start, _likeliest_ratio(linear.model)
-    for gp in [*priors, None]:
-        fit = _refitted(fit, gp or fitted_prior(fit, centres), ratio)
-        yield (likely := _candidate(runs, fit))
-        if ratio > 10 * far:
-            yield _candidate(runs, _refitted(start, fit.gp, far))
-        ratio = _likeliest_ratio(likely.model)
-
-
-def _one_step(runs: Runs, dynamics: GPLaw) -> Candidate:
-    """The GP of single steps, which can afford more centres."""
-    model, series, gp = Narx.of(dynamics), runs.series, dynamics.gp
-    changes = series.readings.roll(-1, 0) - series.readings
-    inputs, targets = gp.standardised(model.lags.regressors(*model.lags.along(series)), changes)
-    used, by_fold = steps_used(model.lags, series), []
-    for block in torch.arange(len(used), device=used.device).tensor_split(FOLDS):
-        rest = used.index_fill(0, block, False)
-        by_fold.append(gp.given(inputs[rest], targets[rest]).weights)
-    return _scored(runs, model, torch.stack(by_fold))
-
-
-def runs_in(series: Series) -> Runs:
-    entries = CHOICE_ENTRIES // series.readings.shape[1]
-    return Runs.of(series.at_most(max(entries, FEWEST_CHOICE_ROWS)), FOLDS)
-
-
-def can_test(lags: Lags, series: Series) -> bool:
-    return bool(steps_used(lags, series).sum() >= FEWEST_STEPS and runs_in(series).counted.any())
-
-
-def _finalists(linear: list[Candidate]) -> list[int]:
-    """The structures that get a nonlinear law: the first, and those whose linear law does best.
-
-    Extra lags and curves give a linear law a head start, so the simplest structure that has any
-    memory is among them, and so is the best with no curve.
-    """
-    helpful = [i for i, each in enumerate(linear) if each.score < linear[0].score - STRUCTURE_GAIN]
-    ranked = sorted(helpful, key=lambda i: linear[i].score + i * GAIN)
-    if linear[0].model.lags.readings > FEW_READINGS:
-        return [0, *ranked[:1]]
-    straight = [i for i in ranked if linear[i].model.lags.curve is None]
-    return sorted({0, *helpful[:1], *ranked[:FINALISTS], *straight[:1]})
+def searched_rows(series: Series) -> Series:
+    return series.at_most(max(CHOICE_ENTRIES // series.readings.shape[1], FEWEST_ROWS), STRETCHES)
 
 
 def choose(
-    tried: Callable[[Series], Iterable[Lags]],
-    series: Series,
-    most_centres: int,
-    one_step: GPDynamics | None = None,
+    found: Structures, series: Series, most_centres: int, one_step: GPDynamics | None
 ) -> Chosen:
-    """The simplest of the structures that predicts about as well as any. The first is favoured."""
-    runs = runs_in(series)
-    linear = [_linear(runs, lags) for lags in tried(runs.series)]
-    bests, many = [], series.readings.shape[1] > FEW_READINGS
-    for index in _finalists(linear):
-        candidates = [linear[index]]
-        if one_step is not None and not linear[index].model.lags.remembers:
-            candidates.append(_one_step(runs, one_step))
-        exact = linear[index].score < math.log(NEGLIGIBLE) + GAIN
-        if not (exact or (many and len(candidates) > 1)):
-            candidates += _nonlinear(runs, linear[index], most_centres)
-        bests.append(_simplest_good(candidates))
-    best = _simplest_good(
-        [bests[0], _simplest_good(bests[1:] or bests, STRUCTURE_GAIN)], FIRST_GAIN
-    )
-    model = best.model
-    assert isinstance(model, Narx)
-    best = best._replace(model=(model := with_posterior(model, runs.series)))
-    if best.fit is not None and runs.series is not series:
-        model = with_posterior(as_model(refit(model, series)), series)
-    return Chosen(model, runs, best, _best_straight(linear))
+    """Among structures that were `found` in the `searched_rows` of the series.
+
+    A GP of single steps can afford more centres. It has no such likelihood, so runs judge it.
+    """
+    models = _likeliest(found, searched := searched_rows(series), most_centres)
+    runs = runs_in(series, models[-1])
+    linear = LinearRivals(found, runs)
+    for model in models:
+        model = with_posterior(model, series) if searched is series else refit(model, runs.series)
+        error = run_error(runs, best := candidate_of(model, runs.series))
+        if error < DIVERGED * max(linear.error, 1):
+            break
+    if better := linear.overruling(error, len(models) > 1, most_centres):
+        best = candidate_of(model := with_posterior(better, runs.series), runs.series)
+    rest = linear.strongest, found.within_row
+    if one_step is not None:
+        plain, margin = (
+            candidate_of(one_step, runs.series),
+            math.log(1 - FIRST_GAIN * model.remembers),
+        )
+        if short_error(runs, plain) + margin < short_error(runs, best):
+            return Chosen(plain.model, runs, plain, *rest)
+    return Chosen(model if runs.series is series else refit(model, series), runs, best, *rest)
 
 
-def tested(
-    model: LearnedDynamics, series: Series, rivals: Callable[[Series], Iterable[Lags]]
-) -> Chosen:
-    """A model that is already chosen, beside the best linear law of these structures."""
-    runs = runs_in(series)
-    if isinstance(model, Narx) and model.ratio is not None:
-        fit = refit(model, runs.series)
-        refitted = with_posterior(as_model(fit), runs.series)
-        best = _scored(runs, refitted, fit.weights_without(FOLDS), fit)
-    else:
-        best = _one_step(runs, model) if isinstance(model, GPLaw) else _scored(runs, model, None)
-    linear = [_linear(runs, lags) for lags in rivals(runs.series)]
-    return Chosen(model, runs, best, _best_straight(linear))
+def tested(model: LearnedDynamics, found: Structures, series: Series) -> Chosen:
+    """A model that is already chosen, beside the best linear one."""
+    runs = runs_in(series, model if isinstance(model, Narx) else None)
+    rival = LinearRivals(found, runs).strongest
+    return Chosen(model, runs, candidate_of(model, runs.series), rival, found.within_row)
 
 
-def refit(model: Narx, series: Series) -> Fit:
+def refit(model: Narx, series: Series) -> Narx:
     """On other rows, with the same structure and prior."""
-    lags, like = model.lags, model.gp
-    assert model.ratio is not None
-    start = linear_fit(lags, affordable(model, series))
-    if like.prior.signal.max() <= NO_SIGNAL:
-        return _refitted(start, start.gp, model.ratio)
-    prior = replace(
-        like.prior, lengths=like.prior.lengths * like.input_scale / start.gp.input_scale
-    )
-    centres = max(len(like.inputs), _centres(start, MOST_CENTRES))
-    return _refitted(start, on_centres(start, prior, centres), model.ratio)
+    like, fit = model.gp, fit_at(model, rows := affordable(model, series))
+    fit = fit.at(fit.estimate, linear_prior(model.lags, rows, fit.used))
+    if like.prior.signal.max() > NO_SIGNAL:
+        lengths = like.prior.lengths * like.input_scale / fit.gp.input_scale
+        centres = max(len(like.inputs), centres_for(fit, MOST_CENTRES))
+        fit = fit.at(fit.estimate, on_centres(fit, replace(like.prior, lengths=lengths), centres))
+    if model.as_runs:
+        return with_posterior(run_model(fit.converged(effort().smoothing_iterations)), series)
+    fitted = as_model(_settled(fit))
+    return with_posterior(model if radius(model) <= 1 < radius(fitted) else fitted, series)

@@ -84,6 +84,10 @@ class Series(NamedTuple):
         mean[angles] = turns.sin().mean(0).atan2(turns.cos().mean(0))
         return wrap_axes(self.readings - mean, angles)
 
+    def middle(self, actions: int) -> Float[Tensor, "observed"]:
+        """The mean readings and disturbances, where the first so many inputs are actions."""
+        return torch.cat([self.readings, self.inputs[:, actions:]], 1).mean(0)
+
     @property
     def typical_length(self) -> int:
         """That of the stretch in which a typical row lies."""

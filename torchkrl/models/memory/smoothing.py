@@ -1,12 +1,13 @@
 """Fitting a model's law and the true readings together: regression with errors in variables.
 
-The readings y are the true ones x plus noise of variance R, and each step of x misses the law by
-noise of variance Q. Linearised about x, the steps' errors have the covariance Q + B R B', which is
-banded. So each Gauss-Newton iteration is generalised least squares, in time linear in the rows.
-With a large Q this is the one-step fit, and with a small one the fit of a free run. No trajectory
-is ever simulated, so none can diverge.
+The readings y are the true ones x plus noise of variance R. Each step of x misses the law by noise
+of variance Q, and by a load that wanders. Linearised about x, the steps' errors have the covariance
+Q + B R B' and the load's. Once the load's persistence times each error is taken from the next, that
+is banded. So each Gauss-Newton iteration is generalised least squares, in time linear in the rows.
+No trajectory is ever simulated, so none can diverge.
 """
 
+import math
 from functools import cached_property
 from typing import NamedTuple
 
@@ -18,9 +19,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchkrl.gp.regression import GaussianProcess, Weights
+from torchkrl.gp.subsets import spread_out
 from torchkrl.models.gp_dynamics import unless_rare
 from torchkrl.models.learned import LearnedDynamics
 from torchkrl.models.memory.lags import Lags
+from torchkrl.models.memory.noise import NEGLIGIBLE, Noise, error_laws
 from torchkrl.models.memory.series import Series
 
 Signals = Float[Tensor, "row reading"]
@@ -31,24 +34,35 @@ CONVERGED = 0.02
 SMOOTHINGS = 3
 # Of a step's variance: below it, rounding would decide.
 LEAST_NOISE = 1e-12
-# The values of Q / R among which the likelihood chooses.
-RATIOS = tuple(10.0**power for power in (4, 1, 0, -1, -2, -3, -4, -5, -6, -8))
+# The volume's gradient is taken at so many rows.
+GRADIENT_ROWS = 200
+# An early linearisation can flatter its fit. One worse by this for each step has lost its way.
+LOST = 0.2
+# In a fit as runs, the process noise adds this share to slow errors. Q / R has a floor too.
+RUN_SHARE, LEAST_RUN_RATIO = 0.1, 1e-10
+# A linear law's feature that is never larger than this comes from the jitter.
+UNSEEN = 1e-2
+# The variance of the kernels in a linear law.
+NO_SIGNAL = 1e-30
+# The blocks of time that are left out in turn.
+FOLDS = 5
 # The prior deviation of a wrong start's effect, in steps.
 START_SCALE = 3.0
 
 
 class Estimate(NamedTuple):
-    """True readings, the law's slopes at them, and the sum of Q and R."""
+    """True readings, the law's slopes at them, and the noises."""
 
     readings: Signals
     slopes: Float[Tensor, "row reading measured"]
-    noise: Float[Tensor, "reading"]
+    noise: Noise
 
-    @classmethod
-    def first(cls, lags: Lags, series: Series) -> "Estimate":
-        readings = series.readings
-        noise = readings.diff(dim=0)[series.left[:-1] > 0].square().mean(0).clamp(min=1e-100)
-        return cls(readings, readings.new_zeros(*readings.shape, lags.measured), noise)
+    def as_runs(self, used: Bool[Tensor, "row"]) -> "Estimate":
+        """With so little process noise that a fit is that of whole free runs."""
+        sensor, size = self.noise.sensor, self.slopes.shape[1]
+        settling = self.slopes[used].mean(0)[:, :size].diagonal().square()
+        process = sensor * (RUN_SHARE * settling).clamp(min=LEAST_RUN_RATIO)
+        return self._replace(noise=Noise(process, sensor, 0 * sensor, 0 * sensor))
 
 
 class Errors:
@@ -57,7 +71,7 @@ class Errors:
     def __init__(self, lags: Lags, series: Series, estimate: Estimate, used: Tensor) -> None:
         self.lags, self.series, self.estimate, self.used = lags, series, estimate, used
         slopes = estimate.slopes.unflatten(2, (-1, lags.readings))
-        identity = torch.ones_like(estimate.noise).diag()
+        identity = torch.ones_like(estimate.noise.sensor).diag()
         # Entry k is the derivative of row t's error by x[t + 1 - k].
         by_readings = -slopes
         by_readings[:, :, 0] -= identity
@@ -75,44 +89,56 @@ class Errors:
         steps = (true.roll(-1, 0) - true) * self.used[:, None]
         return steps + (self.blocks * lagged[:, None]).sum((2, 3))
 
-    def bands(self, sensor: Tensor) -> Float[Tensor, "row lag reading reading"]:
-        """Entry [t, j] is the block of B R B' between rows t + j and t."""
-        blocks, count = self.blocks, self.blocks.shape[2]
-        weighted, later = blocks * sensor, pad(blocks, (0, 0, 0, 0, 0, 0, 0, count))
-        return torch.stack(
-            [
-                later[j : j + len(blocks), :, j:].flatten(2)
-                @ weighted[:, :, : count - j].flatten(2).mT
-                for j in range(count)
-            ],
-            1,
-        )
+    @cached_property
+    def _carried(self) -> Signals:
+        """The share of each row's load that came from the row before."""
+        return (self.used & self.used.roll(1))[:, None] * self.estimate.noise.persistence
 
-    def factor(self, process: Tensor, sensor: Tensor) -> np.ndarray:
-        """The Cholesky factor of the errors' covariance, in LAPACK's banded form."""
-        bands, size = self.bands(sensor), len(sensor)
-        bands[:, 0] += process.where(self.used[:, None], 1.0).diag_embed()
-        columns = pad(bands.flatten(1, 2), (0, 0, 0, size))
-        width = bands.shape[1] * size
+    @cached_property
+    def factor(self) -> np.ndarray:
+        """The Cholesky factor of the differenced errors' covariance, in LAPACK's banded form."""
+        (process, sensor, drift, persistence), carried = self.estimate.noise, self._carried
+        before = carried[..., None, None] * self.blocks.roll(1, 0)
+        blocks = pad(self.blocks, (0, 0, 0, 1)) - pad(before, (0, 0, 1, 0))
+        rows, size, count = blocks.shape[:3]
+        weighted, later = blocks * sensor, pad(blocks, (0, 0, 0, 0, 0, 0, 0, count))
+        # Entry [t, j] is the block between rows t + j and t.
+        bands = blocks.new_zeros(rows, count + 1, size, size)
+        for j in range(count):
+            bands[:, j] = (
+                later[j : j + rows, :, j:].flatten(2) @ weighted[:, :, : count - j].flatten(2).mT
+            )
+        load = drift * (1 - carried.square()) / (1 - persistence.square())
+        own = (process * (1 + carried.square()) + load).where(self.used[:, None], 1.0)
+        bands[:, 0].diagonal(0, 1, 2).add_(own)
+        bands[:, 1].diagonal(0, 1, 2).sub_(process * carried.roll(-1, 0))
+        columns, width = bands.flatten(1, 2), count * size
         banded = torch.stack([columns[:, i : i + width, i] for i in range(size)], 1).flatten(0, 1)
         factor, failed = lapack.dpbtrf(banded.cpu().numpy().T, lower=1)
         return factor * np.nan if failed else factor
 
-    def true_readings(self, factor: np.ndarray, white: Tensor, sensor: Tensor) -> Signals:
+    def _solved(self, signals: Float[Tensor, "column row reading"], transposed: str) -> Tensor:
+        columns = signals.flatten(1).cpu().numpy().T
+        solved = lapack.dtbtrs(self.factor, columns, "L", transposed, overwrite_b=1)[0]
+        return torch.from_numpy(solved.T).to(signals.device).reshape(signals.shape)
+
+    def whitened(self, signals: Float[Tensor, "column row reading"]) -> Tensor:
+        """It may overwrite them."""
+        for part in signals.split(64):
+            part.addcmul_(part.roll(1, 1), self._carried, value=-1)
+        return self._solved(signals, "N")
+
+    def true_readings(self, innovations: Signals) -> Signals:
         """The likeliest, given the whitened residuals."""
-        forces = whitened(factor, white.reshape(-1, 1), "T").view_as(self.targets)
+        forces = self._solved(innovations[None].clone(), "T")[0]
+        forces = forces - (self._carried * forces).roll(-1, 0)
         pulls = (self.blocks * forces[..., None, None]).sum(1)
         total = sum(pulls[:, k].roll(1 - k, 0) for k in range(pulls.shape[1]))
-        return self.series.readings - sensor * total
-
-
-def whitened(factor: np.ndarray, columns: Tensor, transposed: str = "N") -> Tensor:
-    solved = lapack.dtbtrs(factor, columns.cpu().numpy(), "L", transposed)[0]
-    return torch.from_numpy(solved).to(columns.device)
+        return self.series.readings - self.estimate.noise.sensor * total
 
 
 class Fit:
-    """The regression at one estimate, with Q = `ratio` R. `gp` gives the centres and the prior.
+    """The regression at one estimate. `gp` gives the centres and the prior.
 
     Where hidden lags start is unknown, so each stretch gets terms of its own that decay as they do.
     """
@@ -123,118 +149,155 @@ class Fit:
         series: Series,
         gp: GaussianProcess,
         estimate: Estimate,
-        ratio: float | Float[Tensor, "reading"],
         used: Bool[Tensor, "row"],
     ) -> None:
-        self.lags, self.series, self.gp, self.estimate = lags, series, gp, estimate
-        self.ratio, self.used = ratio, used
-        self.process, self.sensor = (estimate.noise * x / (1 + ratio) for x in (ratio, 1))
+        self.lags, self.series, self.gp, self.estimate, self.used = lags, series, gp, estimate, used
         self.errors = Errors(lags, series, estimate, used)
-        self.factor = self.errors.factor(self.process, self.sensor)
+        self.states, self.actions = lags.along(series._replace(readings=estimate.readings))
+        self.inputs = lags.regressors(self.states, self.actions)
+        size, self._starts = lags.readings, _decays(lags, series)
+        features = torch.cat([self._features(self.inputs), self._starts.expand(size, -1, -1)], 1)
+        # A linear law has no use for the kernels of regressors that it does not see.
+        self._taken = features.abs().amax(2) > UNSEEN * (gp.prior.signal[:, None] <= NO_SIGNAL)
+        features = features * (gp.target_scale[:, None, None] * used)
+        targets = self.errors.targets - gp.target_mean * used[:, None]
+        self._grams = self._fold_grams(features, targets)
+        self.gram, self._pull = self._grams.sum(0), 0 * self._grams[0, 0, 1:]
+        self._regress(features, targets)
+        # The noises may be off by a factor, which the volume knows nothing of.
+        self._pull = (self._volume_pull() * self._misfit()[:, None])[self._taken]
+        self._regress(features, targets)
+        self.misfit = self._misfit()
 
-        self.inputs = lags.regressors(*lags.along(series._replace(readings=estimate.readings)))
-        features, self._to_weights = gp.features((self.inputs - gp.input_mean) / gp.input_scale)
-        size, rows = lags.readings, len(used)
-        self._starts = _decays(lags, series)
-        features = torch.cat([features, self._starts.expand(size, -1, -1)], 1)
-        columns = features.new_zeros(size * features.shape[1] + 1, rows, size)
-        for dim, block in enumerate(columns[:-1].chunk(size)):
-            block[..., dim] = features[dim] * (gp.target_scale[dim] * used)
-        columns[-1] = self.errors.targets - gp.target_mean * used[:, None]
-        self.white = whitened(self.factor, columns.flatten(1).T)
-        self.gram = self.white.T @ self.white
-        self.coefficients = self._solve(self.gram)
-        combination = pad(-self.coefficients, (0, 1), value=1.0)
-        self.residuals = (combination @ columns.flatten(1)).view(rows, size)
-        self.innovations = (self.white @ combination).view(rows, size)
+    def _regress(self, features: Tensor, targets: Signals) -> None:
+        self.coefficients = self._solve(self.gram, self._pull)
+        own = features.new_zeros(self._taken.shape).masked_scatter(self._taken, self.coefficients)
+        self.residuals = targets - (own[:, None] @ features)[:, 0].T
+        self.innovations = self.errors.whitened(self.residuals[None].clone())[0]
 
-    def _solve(self, gram: Tensor) -> Tensor:
+    def _fold_grams(self, features: Tensor, targets: Signals) -> Float[Tensor, "fold term term"]:
+        """Of the whitened features and then the targets, in each block of time."""
+        columns = features.new_zeros(int(self._taken.sum()) + 1, *targets.shape)
+        for dim, block in enumerate(columns[:-1].split(self._taken.sum(1).tolist())):
+            block[..., dim] = features[dim, self._taken[dim]]
+        columns[-1] = targets
+        parts = (part.flatten(1) for part in self.errors.whitened(columns).tensor_split(FOLDS, 1))
+        return torch.stack([part @ part.T for part in parts])
+
+    def _features(self, inputs: Tensor) -> Float[Tensor, "reading centre row"]:
+        return self.gp.features((inputs - self.gp.input_mean) / self.gp.input_scale)[0]
+
+    def _volume_pull(self) -> Float[Tensor, "reading term"]:
+        """The errors' covariance grows with the law's slopes. Ignoring that would bias them."""
+        lags, size, used = self.lags, self.lags.readings, self.used.nonzero()[:, 0]
+        laws = error_laws(self.errors.targets, *self.estimate[1:], self.used)
+        rows = used[spread_out(len(used), GRADIENT_ROWS // size, used.device)]
+        states, actions, pulls = self.states[rows], self.actions[rows], []
+        for dim, law in enumerate(laws):
+            growth = states.new_tensor(law.growth if law.deviance < math.inf else 0 * law.slopes)
+            nudge, step = 1e-3 * self.gp.target_scale[dim] + 1e-100, torch.zeros_like(states[0])
+            step[dim : lags.measured : size] = nudge * growth
+            down, up = (lags.regressors(states + sign * step, actions) for sign in (-0.5, 0.5))
+            ends = self._features(torch.cat([down, up]))[dim].unflatten(1, (2, -1)).mean(2)
+            pulls.append(1e3 * len(used) * (ends[:, 0] - ends[:, 1]))
+        return pad(torch.stack(pulls), (0, len(self._starts)))
+
+    def _solve(self, gram: Tensor, pull: Tensor) -> Tensor:
         system = gram[:-1, :-1] + torch.ones_like(gram[0, 1:]).diag()
-        return torch.linalg.solve_ex(system, gram[:-1, -1]).result
+        return torch.linalg.solve_ex(system, gram[:-1, -1] + pull).result
 
-    def _weights(self, coefficients: Tensor) -> Float[Tensor, "reading centre"]:
-        own = coefficients.view(self.lags.readings, -1, 1)[:, : len(self.gp.inputs)]
-        return self._to_weights(own)
+    def _weights(self, coefficients: Float[Tensor, "taken column"]) -> Tensor:
+        """As [reading, centre, column]."""
+        own = coefficients.new_zeros(*self._taken.shape, coefficients.shape[1])
+        own[self._taken] = coefficients
+        lower = self.gp.kernel_factor()
+        return torch.linalg.solve_triangular(lower.mT, own[:, : lower.shape[1]], upper=True)
 
     @cached_property
     def weights(self) -> Float[Tensor, "reading centre"]:
-        return self._weights(self.coefficients)
+        return self._weights(self.coefficients[:, None])[..., 0]
+
+    @cached_property
+    def _spectrum(self) -> tuple[Tensor, Tensor]:
+        """Of the coefficients' precision. Where the data is exact, rounding can spoil it."""
+        values, vectors = torch.linalg.eigh(self.gram[:-1, :-1].nan_to_num(0, 0, 0))
+        return 1 + values.clamp(min=0), vectors
 
     def root(self) -> Float[Tensor, "reading centre normal"]:
         """A square root of the weights' posterior covariance."""
-        size, centres = self.lags.readings, len(self.gp.inputs)
-        # Where the data is exact, rounding can leave this matrix indefinite.
-        values, vectors = torch.linalg.eigh(self.gram[:-1, :-1].nan_to_num(0, 0, 0))
-        root = (vectors * (1 + values.clamp(min=0)).rsqrt()).unflatten(0, (size, -1))[:, :centres]
-        square = torch.linalg.qr(root.flatten(0, 1).T, "r").R.T.unflatten(0, (size, centres))
-        return torch.linalg.solve_triangular(self.gp.kernel_factor().mT, square, upper=True)
+        values, vectors = self._spectrum
+        return self._weights(vectors * values.rsqrt())
 
-    def weights_without(self, folds: int) -> Weights:
-        """With each of so many blocks of time left out, by one Newton step from the whole fit."""
-        parts = self.white.unflatten(0, (-1, self.lags.readings)).tensor_split(folds)
-        grams = (self.gram - part.flatten(0, 1).T @ part.flatten(0, 1) for part in parts)
-        return torch.stack([self._weights(self._solve(gram)) for gram in grams])
+    def weights_without(self) -> Weights:
+        """With each block of time left out, by one Newton step from the whole fit."""
+        each = [self._solve(self.gram - own, self._pull * (1 - 1 / FOLDS)) for own in self._grams]
+        return self._weights(torch.stack(each, 1)).permute(2, 0, 1)
 
-    @property
-    def targets(self) -> Signals:
-        """What the law alone must explain."""
-        starts = self.coefficients.view(self.lags.readings, -1)[:, len(self.gp.inputs) :]
-        return self.errors.targets - (starts @ self._starts).T * self.gp.target_scale
-
-    def _likelihood(self, factor: np.ndarray, innovations: Signals) -> tuple[Tensor, Tensor]:
-        """For each reading: the factor that its noise lacks, and the deviance with that factor."""
-        misfit = (innovations.square().sum(0) / self.used.sum()).clamp(min=1e-30)
-        volume = innovations.new_tensor(np.log(factor[0])).view_as(innovations).sum(0)
-        return misfit, (self.used.sum() * misfit.log() + 2 * volume).nan_to_num(torch.inf)
-
-    @cached_property
-    def misfit(self) -> Float[Tensor, "reading"]:
-        return self._likelihood(self.factor, self.innovations)[0]
+    def _misfit(self) -> Float[Tensor, "reading"]:
+        """The factor that each reading's noises lack."""
+        return (self.innovations.square().sum(0) / self.used.sum()).clamp(min=1e-30)
 
     @cached_property
     def deviance(self) -> float:
-        """Minus twice the log likelihood."""
-        return float(self._likelihood(self.factor, self.innovations)[1].sum())
+        """Minus twice the logarithm of the likelihood times the prior."""
+        steps, volumes = self.used.sum(), self.misfit.new_tensor(np.log(self.errors.factor[0]))
+        variances = self.misfit * (2 * volumes.view_as(self.innovations).sum(0) / steps).exp()
+        floor = (NEGLIGIBLE * self.gp.target_scale).square() + 1e-100
+        total = steps * (variances + floor).log().sum() + self.coefficients.square().sum()
+        return float(total.nan_to_num(math.inf))
 
-    def likeliest_noise(self) -> tuple[Tensor, Tensor]:
-        """Each reading's Q and R, given the law."""
-        total, found = self.estimate.noise * self.misfit, []
-        for ratio in RATIOS:
-            shares = total.new_tensor([[ratio], [1.0]]) / (1 + ratio)
-            factor = self.errors.factor(*(shares * total))
-            innovations = whitened(factor, self.residuals.reshape(-1, 1)).view_as(self.residuals)
-            misfit, deviance = self._likelihood(factor, innovations)
-            found.append(torch.cat([deviance[None], shares * total * misfit]))
-        table = torch.stack(found)
-        _, process, sensor = table.take_along_dim(table[:, :1].argmin(0, keepdim=True), 0)[0]
-        return process, sensor
+    @cached_property
+    def evidence(self) -> float:
+        """Minus twice the logarithm of the marginal likelihood, in Laplace's approximation."""
+        return self.deviance + float(self._spectrum[0].log().sum())
 
     def improved(self) -> Estimate:
-        lags, gp = self.lags, self.gp
-        readings = self.errors.true_readings(self.factor, self.innovations, self.sensor)
+        lags, gp, readings = self.lags, self.gp, self.errors.true_readings(self.innovations)
         states, actions = lags.along(self.series._replace(readings=readings))
         slopes = gp.varied(self.weights[None]).mean_and_slopes(lags.regressors(states, actions))[1]
-        least = LEAST_NOISE * gp.target_scale.square() + 1e-100
-        noise = (self.estimate.noise * self.misfit).maximum(least)
+        noise = floored(self.estimate.noise.scaled(self.misfit), gp.target_scale)
         return Estimate(readings, lags.by_state(states, slopes)[..., : lags.measured], noise)
+
+    def at(self, estimate: Estimate, gp: GaussianProcess | None = None) -> "Fit":
+        return Fit(self.lags, self.series, gp or self.gp, estimate, self.used)
+
+    def with_likeliest_noise(self) -> "Fit":
+        """Each reading's is fitted on its own, less what the other sensors put into its errors."""
+        slopes, size = self.estimate.slopes, self.lags.readings
+        laws = error_laws(self.residuals, slopes, self.estimate.noise, self.used)
+        starts = ([law, law.with_likeliest_noise()] for law in laws)
+        laws = [min(each, key=lambda law: law.deviance).fitted(held=True) for each in starts]
+        if any(law.deviance == math.inf for law in laws):
+            return self
+        noise = Noise.of(laws, slopes.device)
+        passed = self.errors.blocks[self.used].square().sum(2).mean(0) * noise.sensor
+        others = passed.sum(1) - passed.diagonal()
+        noise = noise._replace(process=(noise.process - others).maximum(noise.process / size**2))
+        tried = self.at(self.estimate._replace(noise=floored(noise, self.gp.target_scale)))
+        return tried if tried.deviance < math.inf else self
 
     def converged(self, iterations: int) -> "Fit":
         """After Gauss-Newton iterations, with a shorter step each time that one fits worse."""
-        fit, length = self, 1.0
-        for _ in range(iterations):
+        fit, best, length = self, self, 1.0
+        for _ in range(iterations * (self.deviance < math.inf)):
             old, new = fit.estimate, fit.improved()
-            moved = ((new.readings - old.readings).square().mean(0) / new.noise).max().sqrt()
+            moved = (new.readings - old.readings).square().mean(0) / sum(new.noise[:3])
             readings, slopes = (a.lerp(b, length) for a, b in zip(old[:2], new[:2], strict=True))
-            estimate = Estimate(readings, slopes, new.noise)
-            tried = Fit(fit.lags, fit.series, fit.gp, estimate, fit.ratio, fit.used)
-            if tried.deviance == torch.inf or not tried.misfit.isfinite().all():
+            tried = fit.at(Estimate(readings, slopes, new.noise))
+            if tried.deviance == math.inf:
                 break
-            settled = moved < CONVERGED and abs(tried.deviance - fit.deviance) < 1
+            settled = moved.max() < CONVERGED**2 and abs(tried.deviance - fit.deviance) < 1
             length = length / 2 if tried.deviance > fit.deviance + 1 else min(1.5 * length, 1.0)
-            fit = tried
+            fit, best = tried, min(best, tried, key=lambda each: each.deviance)
             if settled:
                 break
-        return fit
+        return fit if fit.deviance < best.deviance + LOST * self.used.sum() else best
+
+
+def floored(noise: Noise, typical_change: Float[Tensor, "reading"]) -> Noise:
+    """With enough that rounding decides nothing."""
+    lacking = (LEAST_NOISE * typical_change.square() + 1e-100) / sum(noise[:3])
+    return noise.scaled(lacking.clamp(min=1))
 
 
 def _decays(lags: Lags, series: Series) -> Float[Tensor, "term row"]:
@@ -256,16 +319,22 @@ def steps_used(lags: Lags, series: Series, first: int = 0) -> Bool[Tensor, "row"
     return (series.age >= max(lags.rows, first)) & (series.left > 0) & unless_rare(~bounded)
 
 
-def smoothed(model: LearnedDynamics, series: Series) -> Series:
-    """With the likeliest true readings in place of the measured ones."""
+def estimated(model: LearnedDynamics, series: Series) -> Estimate:
+    """With the likeliest true readings under a known law."""
     lags, true, used = model.lags, series, steps_used(model.lags, series)
-    least = LEAST_NOISE * model.typical_change.square() + 1e-100
-    for _ in range(SMOOTHINGS):
+    parts = (
+        model.process + 1e-11 * model.sensor,
+        model.sensor + 1e-100,
+        model.drift,
+        model.persistence,
+    )
+    noise = floored(Noise._make(0 * model.sensor + part for part in parts), model.typical_change)
+    for smoothing in range(SMOOTHINGS + 1):
         change, slopes = model.change_and_slopes(*lags.along(true))
-        estimate = Estimate(true.readings, slopes[..., : lags.measured], model.sensor)
-        errors = Errors(lags, series, estimate, used)
-        factor = errors.factor(model.process + least, model.sensor)
-        white = whitened(factor, (errors.targets - change * used[:, None]).reshape(-1, 1))
-        readings = errors.true_readings(factor, white, model.sensor)
-        true = series._replace(readings=readings.where(readings.isfinite(), series.readings))
-    return true
+        estimate = Estimate(true.readings, slopes[..., : lags.measured], noise)
+        if smoothing < SMOOTHINGS:
+            errors = Errors(lags, series, estimate, used)
+            white = errors.whitened((errors.targets - change * used[:, None])[None])[0]
+            readings = errors.true_readings(white)
+            true = series._replace(readings=readings.where(readings.isfinite(), series.readings))
+    return estimate

@@ -147,7 +147,7 @@ class Tracker(Planner):
         stages = torch.arange(max(len(rows) for rows in staged if rows is not None), device=device)
         (low, high), limited = limits.tightened(0 * origin, stages), limits.limited.nonzero()[:, 0]
         count, samples = len(self.held), None if goal.cost else self.samples
-        steps = blocking.blocks(self.horizon, max(model.dead_times), self.blocks)
+        steps = blocking.blocks(self.horizon, model.longest_dead_time, self.blocks)
         steps |= blocking.samples(self.horizon, min(model.dead_times[:count]), samples)
         penalties = np.outer(
             SOFT * steps["sample_weights"], as_array(setpoints.spread[limited]) ** -2

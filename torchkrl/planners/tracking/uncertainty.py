@@ -5,12 +5,11 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from torchkrl.gp.regression import Normals
-from torchkrl.models.kalman import KalmanFilter
 from torchkrl.models.learned import LearnedDynamics
-from torchkrl.models.memory.free_run import drawn_step_responses
+from torchkrl.models.memory.free_run import drawn_step_responses, run_variance
 
-# Up to so many draws from the posterior are summed up in so many scenarios.
-DRAWS, SCENARIOS = 64, 3
+# The posterior is summed up in so many scenarios.
+SCENARIOS = 3
 # Draws this much nearer to the mean act linearly, so that none of them diverges.
 NEAR = 1e-3
 
@@ -29,8 +28,7 @@ def scenarios(
     mean = model.normals(0)
     if not (model.draw_size and limited.any()):
         return mean[:0]
-    few = model.draw_size <= DRAWS  # Then its axes serve, and there is no error of sampling.
-    axes = torch.ones_like(mean[0]).diag() if few else model.normals(DRAWS)[1:] / DRAWS**0.5
+    axes = model.axes()
     responses = drawn_step_responses(model, seen, horizon, NEAR * torch.cat([mean, axes]))
     effects = ((responses[1:] - responses[0]) / spread)[..., limited].flatten(1)
     return torch.linalg.svd(effects, full_matrices=False).U[:, :SCENARIOS].T @ axes
@@ -39,10 +37,5 @@ def scenarios(
 def noise_variance(
     model: LearnedDynamics, seen: Float[Tensor, "observed"]
 ) -> Float[Tensor, "reading"]:
-    """What the process noise adds to the readings before feedback can answer it."""
-    kalman, actions = KalmanFilter(model), model.typical_actions[None]
-    belief = kalman.start(states := model.at_rest(seen[None]), actions)
-    belief = belief._replace(covariance=0 * belief.covariance)
-    for _ in range(min(model.dead_times[: actions.shape[1]]) + 1):
-        belief = kalman.predict(belief, actions)._replace(states=states)
-    return kalman.variance(belief)[0]
+    """What the process noise and the load add to the readings before feedback can answer it."""
+    return run_variance(model, seen, min(model.dead_times[: len(model.typical_actions)]) + 1)

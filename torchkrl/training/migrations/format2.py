@@ -48,7 +48,7 @@ def _add_covariance(state: dict[str, Any], replica: int) -> None:
     """To each copy of the replica's model. The intervals are then calibrated again."""
     extra = state["learner_state"]["_extra_state"]
     own = [extra[key][replica] for key in ("models", "agents", "explorers") if key in extra]
-    fitted = [each for each in _each(own, "narx") if each.get("ratio") is not None]
+    fitted = [each for each in _each(own, "narx") if each.pop("ratio", None) is not None]
     if not fitted:
         return
     history = _history(state, replica, unpack(_each(own, "observer")[0]), unpack(fitted[0]))

@@ -1,0 +1,131 @@
+"""Each input's gain, dead time and lag to each reading, with their 95% ranges."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from torchkrl.dynamics import Controls, States
+from torchkrl.models.learned import LearnedDynamics
+from torchkrl.models.response import Linear
+
+Ranged = Float[Tensor, "value_low_high=3 reading input"]
+Pairs = Float[Tensor, "draw reading input"]
+
+DRAWS, TAIL = 200, 0.025
+# A lag is the time, after the dead time, in which a step's response covers this share of its way.
+SHARE = 1 - 1 / math.e
+LONGEST_LAG = 20_000
+# A gain is taken this near to z = 1, where an integrator's is large but still a number.
+NEAR = 1e-6
+# A slower growth, for each step, is a learned integrator's error.
+LEAST_GROWTH = 1e-4
+
+
+class Description(NamedTuple):
+    """In steps. Where a pair integrates, its gain is the slope that a step leaves, or that slope's.
+
+    Where it is `unstable`, its lag is the time in which it runs away by a factor of e.
+    """
+
+    gain: Ranged
+    dead_time: Ranged
+    lag: Ranged
+    integrations: Float[Tensor, "reading input"]
+    unstable: Bool[Tensor, "reading input"]
+
+
+def _gains(linear: Linear, readings: int, near: float) -> Pairs:
+    system = (1 + near) * linear.a.new_ones(linear.a.shape[1]).diag() - linear.a
+    return torch.linalg.solve_ex(system, linear.b.sum(1)).result[:, :readings]
+
+
+def _runs_away(linear: Linear, readings: int) -> Bool[Tensor, "reading input"]:
+    """In the mean. A high power of A leaves only the fastest mode."""
+    mode = linear.a[0]
+    for _ in range(30):
+        mode = mode @ mode / (mode @ mode).norm().clamp(min=1e-300)
+    return (mode @ linear.b[0]).abs().sum(0)[:readings] > 1e-40
+
+
+def _times(linear: Linear, finals: Pairs, integrations: Tensor, wanted: Tensor) -> Pairs:
+    """At which a step's response, or for an integrator its slope, reaches `SHARE` of `finals`."""
+    pushes, state = linear.b.cumsum(1), 0 * linear.b[:, 0]
+    past, times = [0 * finals] * 3, torch.full_like(finals, math.inf)
+    before, waiting = 0 * finals, wanted & finals.isfinite() & (finals != 0)
+    for step in range(LONGEST_LAG):
+        state = torch.baddbmm(pushes[:, min(step, pushes.shape[1] - 1)], linear.a, state)
+        past = [state[:, : finals.shape[1]], *past[:2]]
+        now = past[0] - integrations * past[1] + (integrations == 2) * past[2]
+        share = now / finals
+        arrived = waiting & (share >= SHARE)
+        times = (step + (SHARE - before) / (share - before)).where(arrived, times)
+        before, waiting = share, waiting & ~arrived & (share > -1e6)
+        if not waiting[0].any() and (waiting.double().mean(0) < TAIL / 2).all():
+            break
+    return times - integrations / 2
+
+
+def _ranged(draws: Pairs) -> Ranged:
+    """The first draw is the mean."""
+    ordered, count = draws.sort(0).values, int(TAIL * len(draws))
+    return torch.stack(
+        [draws[0], ordered[count].minimum(draws[0]), ordered[-1 - count].maximum(draws[0])]
+    )
+
+
+def _dead_times(model: LearnedDynamics) -> Ranged:
+    """Rows cannot show a part of a step, so each range is a step wider at both ends."""
+    own = model.sensor.new_tensor(model.lags.pair_dead_times)
+    ranges = model.lags.dead_time_ranges
+    low, high = own.new_tensor(ranges).unbind(2) if ranges else (own, own)
+    return torch.stack([own, (low - 1).clamp(min=0), high + 1])
+
+
+def _through_curve(model: LearnedDynamics, effects: Controls, gain: Ranged) -> Ranged:
+    """A curve is straight between its knots, so the true slope may be that on either side."""
+    if (curve := model.lags.curve) is None:
+        return gain
+    width = (curve.knots[:, 1] - curve.knots[:, 0]) * gain.new_tensor([[-0.5], [0.5]])
+    slopes = curve.slopes(model.actions_for(effects) + width)
+    ends = gain[1:, None, :, : len(curve.knots)] * slopes[:, None]
+    own = [gain[0, :, : len(curve.knots)] * slopes.mean(0), ends[0].amin(0), ends[1].amax(0)]
+    return torch.cat([torch.stack(own), gain[..., len(curve.knots) :]], 2)
+
+
+def describe(model: LearnedDynamics, state: States, effects: Controls) -> Description:
+    """At one state and its effects. Numbered actions count from the first of them."""
+    normals, size = model.normals(DRAWS), model.readings
+    linear = Linear.of(
+        model.drawn(normals), *(x.expand(len(normals), -1) for x in (state, effects))
+    )
+    if model.encoding.one_hot:
+        linear.b[..., : effects.shape[1]] -= linear.b[..., :1].clone()
+    nearer, near = (_gains(linear, size, each) for each in (NEAR, 2 * NEAR))
+    integrations = (nearer[0] / near[0]).log2().nan_to_num(0, 0, 0).round().clamp(0, 2)
+    gains = (2 * nearer * NEAR**integrations - near * (2 * NEAR) ** integrations).nan_to_num(
+        math.inf, math.inf, -math.inf
+    )
+
+    growth = linear.radius.log()
+    unstable = _runs_away(linear, size) & (_ranged(growth)[1] > LEAST_GROWTH)
+    # Where a pole passes through 1, the gain passes through infinity and not through zero.
+    sides = torch.linalg.slogdet(
+        (1 + NEAR) * linear.a.new_ones(linear.a.shape[1]).diag() - linear.a
+    ).sign
+    passed = (sides != sides[0])[:, None, None] & (gains * gains[0] < 0)
+    gains = gains.where(~passed, math.inf * gains[0].sign())
+
+    dead_times = _dead_times(model)
+    lags = (
+        _times(linear, gains, integrations, ~unstable & (growth[0] < LEAST_GROWTH)) - dead_times[0]
+    )
+    lags = (1 / growth.clamp(min=0))[:, None, None].where(unstable, lags.clamp(min=0))
+    lag = _ranged(lags)
+    # What is not dead time is lag.
+    lag = (lag + (dead_times[0] - dead_times[[0, 2, 1]]) * ~unstable).clamp(min=0)
+    return Description(
+        _through_curve(model, effects, _ranged(gains)), dead_times, lag, integrations, unstable
+    )

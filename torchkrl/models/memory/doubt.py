@@ -1,0 +1,85 @@
+"""What the structures that were not chosen say: Bayesian model averaging, for one reading."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtr
+
+from torchkrl.gp.crossvalidation import Z_95
+from torchkrl.models.memory.likelihood import Array, Law, solved
+from torchkrl.models.memory.search import DECISIVE, Found, Source
+
+# The search tries few of the laws that fit, so the odds against them are tempered by this power.
+TEMPERING = 0.5
+# A gain is that of a step which fades in this share of the log, so that an integrator has one too.
+# For a law that integrates, the second share tells of its slope, and not of a leak.
+FADING, SLOPE_FADING = 0.5, 0.05
+# A log holds few swings of its load, so that load's size is itself in doubt. Without this factor,
+# the bed's 95% ranges hold 87% of the gains from logs that drift.
+UNDER_LOAD = 1.2
+# A larger law has a pole to spare if its gain's deviation is so many times the chosen one's.
+SPARE = 10.0
+FACTORS = np.geomspace(1, 30, 100)
+
+
+class Doubt(NamedTuple):
+    """What the chosen law's posterior leaves out.
+
+    Attributes:
+        factor: on its deviations.
+        weights: for each input, a further deviation of the sum of its weights.
+        dead_times: for each input, the least and the most.
+    """
+
+    factor: float
+    weights: Array
+    dead_times: list[list[int]]
+
+
+def _powers(law: Law, share: float) -> Array:
+    return np.exp(-np.arange(len(law.polynomial)) / max(share * len(law.white), 20))
+
+
+def _gains(found: Found, sources: Sequence[Source], share: float) -> tuple[Array, Array, Array]:
+    """For each input: its gain, that gain's variance, and its variance if the noise were known."""
+    law, size = found.law, len(found.law.slopes)
+    precision = law.normal_equations()[0]
+    powers = _powers(law, share)
+    denominator, at = law.polynomial @ powers, size + 4
+    slopes = np.zeros((len(sources), len(precision)))
+    for row, source, span in zip(slopes, sources, found.spans, strict=False):
+        columns = len(source.columns[0])
+        row[at : at + span.rows * columns : columns] = 1 / denominator
+        row[at + 1 : at + span.rows * columns : columns] -= (columns > 1) / denominator
+        at += span.rows * columns
+    gains = slopes[:, size + 3 :] @ law.weights
+    slopes[:, :size] = np.outer(gains / denominator, law.terms @ powers)
+    known = np.r_[:size, size + 3 : len(precision)]
+    parts = (slopes, precision), (slopes[:, known], precision[np.ix_(known, known)])
+    return gains, *((own.T * solved(matrix, own.T)).sum(0) for own, matrix in parts)
+
+
+def doubt_of(chosen: Found, tried: Iterable[Found], inputs: Sequence[Source]) -> Doubt:
+    rivals = [each for each in tried if each.score < chosen.score + 2 * DECISIVE] or [chosen]
+    odds = np.exp([TEMPERING * (min(r.score for r in rivals) - each.score) / 2 for each in rivals])
+    share = SLOPE_FADING if chosen.law.shape.integrates else FADING
+    gains, _, own = _gains(chosen, inputs, share)
+    means, variances = np.array([_gains(each, inputs, share)[:2] for each in rivals]).swapaxes(0, 1)
+    # A rival with a slow pole to spare, which a zero cancels, has no gain of its own to offer.
+    larger = np.array([each.law.shape.order > chosen.law.shape.order for each in rivals])
+    odds[larger & (variances > SPARE**2 * own).all(1)] = 0
+    # The least factor with which the chosen law's 95% range holds 95% of the average.
+    reach = Z_95 * np.sqrt(abs(own)) * FACTORS[:, None, None]
+    below, above = (
+        ndtr((gains + x - means) / np.sqrt(abs(variances) + 1e-300)) for x in (-reach, reach)
+    )
+    enough = (odds @ (above - below) / odds.sum() >= 0.95) | ~(own > 0)
+    factors = FACTORS[(~enough).sum(0).clip(max=len(FACTORS) - 1)]
+    weights = np.sqrt((factors**2 - 1) * abs(own)) * abs(
+        chosen.law.polynomial @ _powers(chosen.law, share)
+    )
+    factor = UNDER_LOAD if chosen.law.is_loaded else 1.0
+    close = [chosen, *(each for each in rivals if each.score < chosen.score + DECISIVE / 2)]
+    dead = np.array([[span.dead for span in each.spans[: len(inputs)]] for each in close])
+    return Doubt(factor, np.nan_to_num(weights), np.c_[dead.min(0), dead.max(0)].tolist())

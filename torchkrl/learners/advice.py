@@ -33,14 +33,19 @@ def _partners(inputs: Float[Tensor, "row input"], which: int) -> list[int]:
 
 
 def _test(
-    model: Model, found: Description, pair: tuple[int, int], span: float, data: Transitions
+    model: Model,
+    found: Description,
+    pair: tuple[int, int],
+    span: float,
+    data: Transitions,
+    answered: bool,
 ) -> str:
     """Enough steps, and large enough ones, to stand out from the noises that the log shows.
 
     An even beat would let a dead time pass for a longer one with the other sign.
     """
     (low, high), name = found.gain[1:, *pair].tolist(), model.dynamics.input_names[pair[1]]
-    rows, signed = len(data.states), low * high > 0
+    rows, signed = len(data.states), low * high > 0 and not answered
     # Where the gain is in doubt, so is a short lag.
     lag = max(min(float(found.lag[0, *pair]), rows / LAGS_HELD) * signed, UNKNOWN_LAG)
     held = math.ceil(max(float(found.dead_time[2, *pair]) + LAGS_HELD * lag, 10))
@@ -83,7 +88,7 @@ def unsettled(model: Model, found: Description, task: Task, rows: Transitions) -
     moved = (data.states.amax(0) - data.states.amin(0))[: dynamics.readings, None]
     doubts = widths / effects.maximum(WEAK * effects.amax(1, True)).maximum(moved)
     doubts = doubts.nan_to_num(math.inf).where(moved > 0, 0.0)[list(readings)]
-    answered, said = not task.feedthrough and feedback_only(data).all(), []
+    answered, said = not task.feedthrough and bool(feedback_only(data).all()), []
     for which, (doubt, row) in enumerate(zip(*doubts.max(0), strict=True)):
         is_action, pair = which < actions, (readings[int(row)], which)
         if not spans[which] or doubt <= WIDE:
@@ -95,7 +100,7 @@ def unsettled(model: Model, found: Description, task: Task, rows: Transitions) -
             cause = " It only answered the readings, as it does while the setpoint stays the same."
         test = f"log a time in which {names[which]!r} moves more, and on its own"
         if is_action:
-            test = _test(model, found, pair, float(spans[which]), data)
+            test = _test(model, found, pair, float(spans[which]), data, answered)
         low, high = model.in_own_units(found).gain[1:, *pair].tolist()
         said.append(
             f"The log cannot settle how {names[which]!r} moves {model.states[pair[0]]!r}: the gain "

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr
+from scipy.special import ndtri
 
 from torchkrl.gp.crossvalidation import Z_95
 from torchkrl.models.memory.likelihood import Array, Law, solved
@@ -20,7 +20,8 @@ FADING, SLOPE_FADING = 0.5, 0.05
 UNDER_LOAD = 1.2
 # A larger law has a pole to spare if its gain's deviation is so many times the chosen one's.
 SPARE = 10.0
-FACTORS = np.geomspace(1, 30, 100)
+# Evenly likely values of a standard normal.
+NODES = ndtri(np.arange(0.5, 100) / 100)
 
 
 class Doubt(NamedTuple):
@@ -69,16 +70,14 @@ def doubt_of(chosen: Found, tried: Iterable[Found], inputs: Sequence[Source]) ->
     # A rival with a slow pole to spare, which a zero cancels, has no gain of its own to offer.
     larger = np.array([each.law.shape.order > chosen.law.shape.order for each in rivals])
     odds[larger & (variances > SPARE**2 * own).all(1)] = 0
-    # The least factor with which the chosen law's 95% range holds 95% of the average.
-    reach = Z_95 * np.sqrt(abs(own)) * FACTORS[:, None, None]
-    below, above = (
-        ndtr((gains + x - means) / np.sqrt(abs(variances) + 1e-300)) for x in (-reach, reach)
-    )
-    enough = (odds @ (above - below) / odds.sum() >= 0.95) | ~(own > 0)
-    factors = FACTORS[(~enough).sum(0).clip(max=len(FACTORS) - 1)]
-    weights = np.sqrt((factors**2 - 1) * abs(own)) * abs(
-        chosen.law.polynomial @ _powers(chosen.law, share)
-    )
+    draws = means + np.sqrt(abs(variances)) * NODES[:, None, None]
+    # A far larger gain counts as its inverse would, or it would put the sign in doubt too.
+    misses = abs(draws - gains) / (draws / (gains + 1e-300)).clip(1)
+    misses = np.nan_to_num(misses).reshape(-1, len(gains))
+    shares = np.tile(odds / odds.sum() / len(NODES), len(NODES))[misses.argsort(0)]
+    reach = np.sort(misses, 0)[(shares.cumsum(0) < 0.95).sum(0), range(len(gains))]
+    weights = np.sqrt(((reach / Z_95) ** 2 - abs(own)).clip(0))
+    weights *= abs(chosen.law.polynomial @ _powers(chosen.law, share))
     factor = UNDER_LOAD if chosen.law.is_loaded else 1.0
     close = [chosen, *(each for each in rivals if each.score < chosen.score + DECISIVE / 2)]
     dead = np.array([[span.dead for span in each.spans[: len(inputs)]] for each in close])

@@ -171,6 +171,16 @@ def test_an_integrator_is_named_and_its_slope_is_in_the_logs_units(identify, cli
     assert re.search(r"u +y +0\.0[45]\d* \(.* to .*\) +2 \(.*integrates", output)
 
 
+def test_a_free_mass_integrates_twice(identify):
+    rng = np.random.default_rng(0)
+    u = steps(rng, 5, 400)
+    y = lfilter([0, 0.005, 0.005], [1, -2, 1], u - u.mean()) + 1e-3 * rng.normal(size=400)
+    run = identify({"y": y, "u": u})
+    row = run.model().describe().iloc[0]
+    assert (row.behaviour, run.summary["warnings"]) == ("integrates twice", [])
+    assert row.gain == pytest.approx(0.01, rel=0.02)
+
+
 @pytest.mark.parametrize("memory", ["auto", 6])
 def test_three_resonances_are_followed_by_a_stable_model(identify, memory):
     rng = np.random.default_rng(4)

@@ -19,7 +19,7 @@ DRAWS, TAIL = 200, 0.025
 SHARE = 1 - 1 / math.e
 LONGEST_LAG = 20_000
 # A gain is taken this near to z = 1, where an integrator's is large but still a number.
-NEAR = 1e-6
+NEAR, FAIRLY_NEAR = 1e-6, 3e-3
 # A slower growth, for each step, is a learned integrator's error.
 LEAST_GROWTH = 1e-4
 
@@ -37,9 +37,31 @@ class Description(NamedTuple):
     unstable: Bool[Tensor, "reading input"]
 
 
-def _gains(linear: Linear, readings: int, near: float) -> Pairs:
-    system = (1 + near) * linear.a.new_ones(linear.a.shape[1]).diag() - linear.a
-    return torch.linalg.solve_ex(system, linear.b.sum(1)).result[:, :readings]
+def _system(linear: Linear, near: float) -> Float[Tensor, "draw uncertain uncertain"]:
+    return (1 + near) * linear.a.new_ones(linear.a.shape[1]).diag() - linear.a
+
+
+def _gains_at(linear: Linear, readings: int, near: float) -> tuple[Pairs, Tensor]:
+    """The gains, extrapolated from z = 1 + `near`, and how often each pair integrates."""
+    nearer, further = (
+        torch.linalg.solve_ex(_system(linear, each), linear.b.sum(1)).result[:, :readings]
+        for each in (near, 2 * near)
+    )
+    count = (nearer[0] / further[0]).log2().nan_to_num(0, 0, 0).round().clamp(0, 2)
+    gains = 2 * nearer * near**count - further * (2 * near) ** count
+    return gains.nan_to_num(math.inf, math.inf, -math.inf), count
+
+
+def _gains(linear: Linear, readings: int) -> tuple[Pairs, Tensor]:
+    gains, count = _gains_at(linear, readings, NEAR)
+    # Where a pole passes through 1, the gain passes through infinity and not through zero.
+    sides = torch.linalg.slogdet(_system(linear, NEAR)).sign
+    passed = (sides != sides[0])[:, None, None] & (gains * gains[0] < 0)
+    gains = gains.where(~passed, math.inf * gains[0].sign())
+    # Only one integrator is ever exact.
+    rough, rough_count = _gains_at(linear, readings, FAIRLY_NEAR)
+    twice = (count > 0) & (rough_count == 2) & ~_ranged(gains).isfinite().all(0)
+    return rough.where(twice, gains), count.masked_fill(twice, 2)
 
 
 def _runs_away(linear: Linear, readings: int) -> Bool[Tensor, "reading input"]:
@@ -103,21 +125,8 @@ def describe(model: LearnedDynamics, state: States, effects: Controls) -> Descri
     )
     if model.encoding.one_hot:
         linear.b[..., : effects.shape[1]] -= linear.b[..., :1].clone()
-    nearer, near = (_gains(linear, size, each) for each in (NEAR, 2 * NEAR))
-    integrations = (nearer[0] / near[0]).log2().nan_to_num(0, 0, 0).round().clamp(0, 2)
-    gains = (2 * nearer * NEAR**integrations - near * (2 * NEAR) ** integrations).nan_to_num(
-        math.inf, math.inf, -math.inf
-    )
-
-    growth = linear.radius.log()
+    (gains, integrations), growth = _gains(linear, size), linear.radius.log()
     unstable = _runs_away(linear, size) & (_ranged(growth)[1] > LEAST_GROWTH)
-    # Where a pole passes through 1, the gain passes through infinity and not through zero.
-    sides = torch.linalg.slogdet(
-        (1 + NEAR) * linear.a.new_ones(linear.a.shape[1]).diag() - linear.a
-    ).sign
-    passed = (sides != sides[0])[:, None, None] & (gains * gains[0] < 0)
-    gains = gains.where(~passed, math.inf * gains[0].sign())
-
     dead_times = _dead_times(model)
     lags = (
         _times(linear, gains, integrations, ~unstable & (growth[0] < LEAST_GROWTH)) - dead_times[0]

@@ -19,7 +19,7 @@ FADING, SLOPE_FADING = 0.5, 0.05
 # the bed's 95% ranges hold 87% of the gains from logs that drift.
 UNDER_LOAD = 1.2
 # A larger law has a pole to spare if its gain's deviation is so many times the chosen one's.
-SPARE = 10.0
+SPARE = 4.0
 # Evenly likely values of a standard normal.
 NODES = ndtri(np.arange(0.5, 100) / 100)
 
@@ -62,7 +62,9 @@ def _gains(found: Found, sources: Sequence[Source], share: float) -> tuple[Array
 
 
 def doubt_of(chosen: Found, tried: Iterable[Found], inputs: Sequence[Source]) -> Doubt:
-    rivals = [each for each in tried if each.score < chosen.score + 2 * DECISIVE] or [chosen]
+    """A law that sees other readings than the chosen one has a gain that means something else."""
+    alike = (each for each in tried if each.spans[len(inputs) :] == chosen.spans[len(inputs) :])
+    rivals = [each for each in alike if each.score < chosen.score + 2 * DECISIVE] or [chosen]
     odds = np.exp([TEMPERING * (min(r.score for r in rivals) - each.score) / 2 for each in rivals])
     share = SLOPE_FADING if chosen.law.shape.integrates else FADING
     gains, _, own = _gains(chosen, inputs, share)
@@ -72,7 +74,8 @@ def doubt_of(chosen: Found, tried: Iterable[Found], inputs: Sequence[Source]) ->
     odds[larger & (variances > SPARE**2 * own).all(1)] = 0
     draws = means + np.sqrt(abs(variances)) * NODES[:, None, None]
     # A far larger gain counts as its inverse would, or it would put the sign in doubt too.
-    misses = abs(draws - gains) / (draws / (gains + 1e-300)).clip(1)
+    size = abs(gains) + 1e-100
+    misses = abs(draws - gains) * size / np.maximum(draws * np.sign(gains), size)
     misses = np.nan_to_num(misses).reshape(-1, len(gains))
     shares = np.tile(odds / odds.sum() / len(NODES), len(NODES))[misses.argsort(0)]
     reach = np.sort(misses, 0)[(shares.cumsum(0) < 0.95).sum(0), range(len(gains))]

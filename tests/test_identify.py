@@ -184,7 +184,7 @@ def test_any_gp_learners_model_simulates_its_observations():
 @pytest.mark.slow
 @pytest.mark.skipif(not RECORDS.exists(), reason="the public records are not here")
 @pytest.mark.filterwarnings("ignore:The simulation leaves")
-@pytest.mark.parametrize(("name", "most"), [("tanks", 0.4), ("silverbox", 0.5)])
+@pytest.mark.parametrize(("name", "most"), [("tanks", 0.35), ("silverbox", 0.25), ("emps", 20)])
 def test_the_public_records(name, most):
     from benchmarks import identification
 

@@ -210,6 +210,15 @@ def test_each_pair_has_its_own_dead_time(identify):
     assert run.summary["warnings"] == []
 
 
+def test_a_long_log_that_mostly_rests_is_searched_where_it_moves(identify):
+    rng, u = np.random.default_rng(0), np.zeros(16_000)
+    u[6300:6700] = steps(rng, 40, 400)
+    y = lfilter(np.r_[np.zeros(8), TAPS], TWO_LAGS, u) + 0.01 * rng.normal(size=len(u))
+    row = identify({"y": y, "u": u}).model().describe().iloc[0]
+    assert holds(row, gain=1, dead_time=7, lag=17.9)
+    assert row.gain_high - row.gain_low < 0.05
+
+
 def test_a_single_early_step_is_enough(identify):
     u = 1.0 * (np.arange(150) >= 8)
     y = lfilter([0] * 7 + [0.2], [1, -0.9], u) + 0.01 * np.random.default_rng(6).normal(size=150)

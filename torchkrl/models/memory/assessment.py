@@ -7,6 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchkrl.gp.crossvalidation import Z_95
+from torchkrl.models.memory.doubt import UNDER_LOAD
 from torchkrl.models.memory.free_run import Paths, Runs
 from torchkrl.models.memory.held_out import SHORT_RUN
 from torchkrl.models.memory.narx import Narx
@@ -88,10 +89,9 @@ def assess(chosen: Chosen, test: Series | None = None) -> FreeRunErrors:
     training = runs.series
     errors, variance = runs.errors(best.model, best.by_fold, spread=True)
     widening = widening_for(errors, variance, best.model.sensor, runs)
-    if loaded := bool(
-        (model.drift > model.process * (1 - model.persistence) ** 2).any()
-    ):  # Its noises account for the runs, which are few.
-        widening = widening.clamp(min=1)
+    loaded = model.drift > model.process * (1 - model.persistence) ** 2
+    # The runs saw the same few swings of the load as the fit did.
+    widening = widening.maximum(UNDER_LOAD**2 * loaded)
     if test is not None and (apart := Runs.of(test, 1, runs.rows.shape[1])).counted.any():
         runs, (errors, variance) = apart, apart.errors(model, spread=True)
         rival = runs.errors(linear.model)[0]
@@ -115,7 +115,7 @@ def assess(chosen: Chosen, test: Series | None = None) -> FreeRunErrors:
         example,
         runs.rows[shown][runs.counted[shown]],
         unsteady=isinstance(model, Narx) and radius(model) > 1 - 1 / runs.rows.shape[1],
-        loaded=loaded,
+        loaded=bool(loaded.any()),
         within_row=[model.input_names[i] for i in within_row],
     )
 

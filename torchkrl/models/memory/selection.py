@@ -27,7 +27,7 @@ from torchkrl.models.memory.priors import (
     linear_prior,
     on_centres,
 )
-from torchkrl.models.memory.rivals import LinearRivals
+from torchkrl.models.memory.rivals import BETTER, FAR_BETTER, LinearRivals, as_runs
 from torchkrl.models.memory.search import DECISIVE
 from torchkrl.models.memory.series import Series
 from torchkrl.models.memory.smoothing import NO_SIGNAL, Fit
@@ -93,17 +93,14 @@ def _likeliest(found: Structures, series: Series, most_centres: int) -> list[Nar
         if score < least:
             models, least = [as_model(fit), *models], score
         # A simpler structure can only win by bending, of which the likeliest would show a sign.
-        if (
-            structure is found.best
-            and gain < -DECISIVE
-            and not (model.lags.curve or model.lags.encoding.space.angles)
-        ):
+        straight = not (model.lags.curve or model.lags.encoding.space.angles)
+        if structure is found.best and straight and gain < -DECISIVE:
             break
     return models
 
 
 def searched_rows(series: Series) -> Series:
-    return series.at_most(max(CHOICE_ENTRIES // series.readings.shape[1], FEWEST_ROWS), STRETCHES)
+    return series.liveliest(max(CHOICE_ENTRIES // series.readings.shape[1], FEWEST_ROWS), STRETCHES)
 
 
 def choose(
@@ -116,19 +113,21 @@ def choose(
     models = _likeliest(found, searched := searched_rows(series), most_centres)
     runs = runs_in(series, models[-1])
     linear = LinearRivals(found, runs)
+    share, better = BETTER if len(models) > 1 else FAR_BETTER, None
     for model in models:
         model = with_posterior(model, series) if searched is series else refit(model, runs.series)
         error = run_error(runs, best := candidate_of(model, runs.series))
         if error < DIVERGED * max(linear.error, 1):
             break
-    if better := linear.overruling(error, len(models) > 1, most_centres):
+        share = 1.0 if len(models) > 1 else share  # The likelihood has failed, so the runs decide.
+    if share == BETTER:
+        better = as_runs(model, runs, error)
+    if better := better or linear.overruling(error, share, most_centres):
         best = candidate_of(model := with_posterior(better, runs.series), runs.series)
     rest = linear.strongest, found.within_row
     if one_step is not None:
-        plain, margin = (
-            candidate_of(one_step, runs.series),
-            math.log(1 - FIRST_GAIN * model.remembers),
-        )
+        plain = candidate_of(one_step, runs.series)
+        margin = math.log(1 - FIRST_GAIN * model.remembers)
         if short_error(runs, plain) + margin < short_error(runs, best):
             return Chosen(plain.model, runs, plain, *rest)
     return Chosen(model if runs.series is series else refit(model, series), runs, best, *rest)

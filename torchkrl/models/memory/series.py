@@ -65,6 +65,16 @@ class Series(NamedTuple):
             self if total <= count else self.rows(long_stretches(total, count, stretches, device))
         )
 
+    def liveliest(self, count: int, stretches: int) -> "Series":
+        """At most so many rows, in the blocks where the signals move most."""
+        if len(self.age) <= count:
+            return self
+        signals = torch.cat([self.readings, self.inputs], 1)
+        blocks = (signals / (signals.std(0) + 1e-100)).split(count // stretches)
+        moves = torch.stack([len(block) * block.var(0, correction=0).sum() for block in blocks])
+        block_of = torch.arange(len(signals), device=signals.device) // (count // stretches)
+        return self.rows(torch.isin(block_of, moves.topk(stretches).indices))
+
     def earlier(self, rows: Int[Tensor, "*batch"], lags: Tensor | int) -> Int[Tensor, "*batch"]:
         """The rows that long before, or else the first of the stretch."""
         return rows - self.age[rows].clamp(max=lags)

@@ -23,6 +23,7 @@ from torchkrl.models.memory.series import Series
 FEW_READINGS = 4
 # An input acts within its row if that halves the errors after this share of its largest moves.
 LARGEST_MOVES = 0.02
+# The lower orders at which a law that bends is tried too.
 SIMPLER_ORDERS = (0, 1, 2, 4)
 
 
@@ -79,10 +80,11 @@ class _Searched:
 
     def simpler(self) -> Iterator[Structure]:
         """Extra lags help a linear law to imitate one that bends."""
-        highest = max(each.law.shape.order for each in self.laws)
-        for order in (order for order in SIMPLER_ORDERS if order < highest):
+        scores = {sum(each.score for each in self.laws)}
+        for order in SIMPLER_ORDERS:
             laws = [best_of(each[: order + 1]) for each in self.by_order]
-            if max(each.law.shape.order for each in laws) > order // 2 - (order < 2):
+            if (score := sum(each.score for each in laws)) not in scores:
+                scores.add(score)
                 yield self.structure(laws)
 
 
@@ -119,9 +121,8 @@ def _within_row(searched: _Searched) -> list[int]:
         white, own = law.whitened(moves), np.column_stack([law.by_slopes, law.white])
         white -= own @ solved(own.T @ own, own.T @ white)
         for which, column in enumerate(white.T):
-            left = law.innovations - column * (column @ law.innovations) / (
-                column @ column + 1e-100
-            )
+            weight = column @ law.innovations / (column @ column + 1e-100)
+            left = law.innovations - weight * column
             largest = np.argsort(-abs(column))[: max(int(LARGEST_MOVES * len(column)), 5)]
             unit = law.variance / law.volume**2
             before, after = (

@@ -63,7 +63,7 @@ def run(tmp_path_factory):
 @cache
 def from_python(function):
     """Compiled functions that only call each other have no way in of their own."""
-    return njit(function.py_func)
+    return njit(function)
 
 
 def drive(policy, setpoints, seen_as=lambda seen, time: seen, actuator=None, load_from=np.inf):

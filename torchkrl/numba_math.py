@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from numba import njit
+from numba.extending import register_jitable
 
 # Reordering arithmetic would undo the two-part reductions below, so only sums opt in to it.
 compiled = partial(njit, nogil=True, error_model="numpy", fastmath={"contract"})
@@ -19,8 +20,12 @@ inlined = partial(compiled, forceinline=True, no_cpython_wrapper=True, no_cfunc_
 summing = partial(inlined, fastmath={"contract", "reassoc"})
 # These allocate nothing, so they need count no references to their many arrays. They round as IEEE
 # says. With more freedom, freshly compiled code could differ from its copy on disk.
-uncounted = partial(njit, nogil=True, error_model="numpy", _nrt=False)
-leaf = partial(uncounted, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+UNCOUNTED = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+uncounted = partial(njit, nogil=True, **UNCOUNTED)
+# `njit` would compile a function again for each constant that it is called with.
+leaf = register_jitable(**UNCOUNTED)
+# A caller optimises and generates all the code below it again, so the top levels are made one.
+pasted = partial(uncounted, inline="always")
 
 # As in the firmware, it stands for no limit.
 FAR = 1e30

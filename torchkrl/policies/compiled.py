@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from torchkrl.components import is_built_in
+from torchkrl.dynamics import Controls, States
 from torchkrl.envs import Task
-from torchkrl.models.kalman import Load
+from torchkrl.models.kalman import KalmanFilter, Load
+from torchkrl.models.observer import Observer
 from torchkrl.models.tables import Array, noise_of
 from torchkrl.planners.tracking.tables import memory_sizes
 from torchkrl.planners.tracking.tracker import Tracker
@@ -77,3 +79,15 @@ class CompiledTracker:
         wanted[:] = np.nan if setpoints is None else setpoints
         actions[:] = np.nan if applied is None else applied
         return actions, STATUSES[self._step()]
+
+
+def holding(tracker: Tracker, seen: States) -> Controls:
+    """`tracker.holding`, from a first step, so that the planner need not be compiled on its own."""
+    if not tracker.is_compilable():
+        return tracker.holding(seen)
+    # The step takes over before it filters, so any filter will do.
+    kalman = KalmanFilter(tracker.model, [Load(tracker.sensor)], jump=tracker.data_range)
+    agent = Agent(Observer(tracker.known, []), tracker, kalman)
+    first = CompiledTracker(agent, Task(tracker.known, tracker.model.encoding.actions), len(seen))
+    first.step(as_array(seen), None, None)
+    return seen.new_tensor(tracker.memory(first.rows).preferred)

@@ -26,7 +26,7 @@ from torchkrl.models.numba_filter import (
 from torchkrl.models.numba_model import effects_of, keep_angles
 from torchkrl.models.tables import Array, Law, Noise, Scratch
 from torchkrl.numba_cache import cached
-from torchkrl.numba_math import FAR, clamp, leaf, uncounted, wrapped
+from torchkrl.numba_math import FAR, clamp, leaf, pasted, uncounted, wrapped
 from torchkrl.numba_reference import by_reference
 from torchkrl.planners.tracking.numba_tracker import decide, nearest_option, take_over
 from torchkrl.planners.tracking.tables import Memory, Problem, Programme, Work
@@ -77,7 +77,7 @@ def fall_back(m: Law, p: Problem, g: Guard, memory: Memory, progress: Progress) 
     memory.action_known[0], progress.begun[0] = 1, 0
 
 
-@leaf
+@pasted
 def step(
     m: Law,
     n: Noise,

@@ -20,7 +20,7 @@ from torchkrl.gp.regression import Normals
 from torchkrl.models.learned import LearnedDynamics
 from torchkrl.planners.tracking.tracker import Tracker
 from torchkrl.policies.agent import Agent
-from torchkrl.policies.compiled import CompiledTracker, is_compilable
+from torchkrl.policies.compiled import CompiledTracker, holding, is_compilable
 from torchkrl.spaces import as_array, tensor
 from torchkrl.streams import Streams
 
@@ -113,7 +113,7 @@ class Trials:
         shape = controls, len(plants.gains), len(self.starts)
         starts, actions = (
             part.repeat(shape[0] * shape[1], 1)
-            for part in (self.starts, tracker.holding(self.starts))
+            for part in (self.starts, holding(tracker, self.starts))
         )
         normals, gains, late = (
             part.repeat_interleave(shape[2], 0).repeat(controls, *[1] * (part.ndim - 1))

@@ -25,7 +25,7 @@ from torchkrl.models.numba_model import (
 from torchkrl.models.tables import Array, Law, Scratch
 from torchkrl.numba_cache import cached
 from torchkrl.numba_callback import call_back
-from torchkrl.numba_math import FAR, add_scaled, clamp, leaf, uncounted, wrapped
+from torchkrl.numba_math import FAR, add_scaled, clamp, leaf, pasted, uncounted, wrapped
 from torchkrl.numba_reference import by_reference
 from torchkrl.planners.tracking.numba_prediction import (
     follow,
@@ -161,7 +161,7 @@ def add_moves(m: Law, p: Problem, plan: Array, w: Work, q: Programme) -> None:
             q.slope[i - m.effects] -= pull
 
 
-@leaf
+@pasted
 def find_holding(m: Law, p: Problem, seen: Array, s: Scratch, w: Work, q: Programme) -> None:
     """Into `w.shares`, those that come nearest to holding these readings."""
     for i in range(m.effects):
@@ -185,7 +185,7 @@ def find_holding(m: Law, p: Problem, seen: Array, s: Scratch, w: Work, q: Progra
         solve(q, w.shares, m.effects, 0, p.newton_steps)
 
 
-@leaf
+@pasted
 def take_over(
     m: Law, p: Problem, seen: Array, memory: Memory, s: Scratch, w: Work, q: Programme
 ) -> None:
@@ -275,7 +275,7 @@ def is_unreachable(m: Law, p: Problem, x: Array, memory: Memory, w: Work) -> boo
     return unreachable
 
 
-@leaf
+@pasted
 def decide(
     m: Law,
     p: Problem,

@@ -171,6 +171,11 @@ def test_an_integrator_is_named_and_its_slope_is_in_the_logs_units(identify, cli
     assert re.search(r"u +y +0\.0[45]\d* \(.* to .*\) +2 \(.*integrates", output)
 
 
+def test_a_short_log_under_a_load_does_not_vouch_for_an_integrator(identify):
+    run = identify(closed_loop(3, np.poly([1, 0.8]), np.array([0.01]), 2, (1, 0.01, 0), rows=180))
+    assert any("cannot tell an integrator from a lag" in text for text in run.summary["warnings"])
+
+
 def test_a_free_mass_integrates_twice(identify):
     rng = np.random.default_rng(0)
     u = steps(rng, 5, 400)

@@ -152,11 +152,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("size", nargs="?", default="quick", choices=loops.SIZES)
     parser.add_argument("--seeds", default="design", choices=SEEDS)
+    parser.add_argument("--skip", type=int, default=0, help="so many seeds, for other plants")
     parser.add_argument("--families", nargs="+", help="only these")
     parser.add_argument("--out", type=Path, help="a CSV file for each loop's result")
     given = parser.parse_args()
-    draws = loops.draws(given.size, SEEDS[given.seeds], None)
-    draws += poor_draws(SEEDS[given.seeds])[: 9 if given.size == "quick" else None]
+    first = SEEDS[given.seeds] + given.skip
+    draws = loops.draws(given.size, first, None)
+    draws += poor_draws(first)[: 9 if given.size == "quick" else None]
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
     with multiprocessing.get_context("spawn").Pool() as pool:
         chosen = [draw for draw in draws if draw.family in (given.families or [draw.family])]

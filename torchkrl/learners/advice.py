@@ -17,6 +17,8 @@ from torchkrl.models.model import Model
 WIDE, WEAK = 1.0, 0.5
 # Inputs moved together if the others leave less than this share of one's variance.
 OWN_SHARE = 0.05
+# In fewer rows, a lag under a load can pass for an integrator.
+INTEGRATOR_ROWS = 200
 # A test should give the gain to about this share, and hold each level for so many lags. A
 # well-sampled plant has a lag of about the third, in rows.
 AIM, LAGS_HELD, UNKNOWN_LAG = 0.1, 4, 10
@@ -87,7 +89,12 @@ def unsettled(model: Model, found: Description, task: Task, rows: Transitions) -
     effects, widths = found.gain[0].abs() * reach, (found.gain[2] - found.gain[1]) * reach
     moved = (data.states.amax(0) - data.states.amin(0))[: dynamics.readings, None]
     doubts = widths / effects.maximum(WEAK * effects.amax(1, True)).maximum(moved)
-    doubts = doubts.nan_to_num(math.inf).where(moved > 0, 0.0)[list(readings)]
+    slow = (found.integrations > 0) & dynamics.loaded[:, None] & (len(inputs) < INTEGRATOR_ROWS)
+    doubts = (
+        doubts.masked_fill(slow, math.inf)
+        .nan_to_num(math.inf)
+        .where(moved > 0, 0.0)[list(readings)]
+    )
     answered, said = not task.feedthrough and bool(feedback_only(data).all()), []
     for which, (doubt, row) in enumerate(zip(*doubts.max(0), strict=True)):
         is_action, pair = which < actions, (readings[int(row)], which)
@@ -98,6 +105,8 @@ def unsettled(model: Model, found: Description, task: Task, rows: Transitions) -
             cause = f" It moved together with {' and '.join(repr(names[i]) for i in partners)}."
         elif answered and is_action:
             cause = " It only answered the readings, as it does while the setpoint stays the same."
+        elif slow[pair]:
+            cause = " That is a slope, but so short a log cannot tell an integrator from a lag."
         test = f"log a time in which {names[which]!r} moves more, and on its own"
         if is_action:
             test = _test(model, found, pair, float(spans[which]), data, answered)

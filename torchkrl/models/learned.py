@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, Self
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from torchkrl.dynamics import Controls, Dynamics, Prediction, States
@@ -133,6 +133,11 @@ class LearnedDynamics(Dynamics):
     @property
     def readings(self) -> int:
         return self.encoding.space.size
+
+    @property
+    def loaded(self) -> Bool[Tensor, "reading"]:
+        """Where a load, and not white noise, made most of the slow errors in the data."""
+        return self.process * (1 - self.persistence) ** 2 < self.drift
 
     @property
     def remembers(self) -> bool:

@@ -89,9 +89,8 @@ def assess(chosen: Chosen, test: Series | None = None) -> FreeRunErrors:
     training = runs.series
     errors, variance = runs.errors(best.model, best.by_fold, spread=True)
     widening = widening_for(errors, variance, best.model.sensor, runs)
-    loaded = model.drift > model.process * (1 - model.persistence) ** 2
     # The runs saw the same few swings of the load as the fit did.
-    widening = widening.maximum(UNDER_LOAD**2 * loaded)
+    widening = widening.maximum(UNDER_LOAD**2 * model.loaded)
     if test is not None and (apart := Runs.of(test, 1, runs.rows.shape[1])).counted.any():
         runs, (errors, variance) = apart, apart.errors(model, spread=True)
         rival = runs.errors(linear.model)[0]
@@ -115,7 +114,7 @@ def assess(chosen: Chosen, test: Series | None = None) -> FreeRunErrors:
         example,
         runs.rows[shown][runs.counted[shown]],
         unsteady=isinstance(model, Narx) and radius(model) > 1 - 1 / runs.rows.shape[1],
-        loaded=bool(loaded.any()),
+        loaded=bool(model.loaded.any()),
         within_row=[model.input_names[i] for i in within_row],
     )
 

@@ -17,6 +17,8 @@ DECISIVE = 10.0
 # So many of the choices that look best after one step are fitted in full.
 FINALISTS = 3
 MOST_ROUNDS = 6
+# An input's weights cancel if their sum is under this share of their sizes.
+CANCELLED = 0.1
 # However long the log, a weight must cut the errors' variance by this share.
 LEAST_GAIN = 0.01
 # The errors of a free run are alike from step to step, and count as about so many.
@@ -82,8 +84,20 @@ class Search:
         """A dead time's prior falls with its length, or one of the many would fit by chance."""
         return self.price * len(source.seen(span)) + 2.5 * math.log(1 + span.dead)
 
+    def _is_odd(self, law: Law, spans: Spans) -> bool:
+        """Whether it is unstable, or has an integrator that no input drives.
+
+        Few plants are either, and both can imitate a load.
+        """
+        pairs = list(zip(self.sources, spans, strict=True))
+        if law.deviance == math.inf or law.radius > 1 or self.angle or not law.shape.integrates:
+            return law.radius > 1
+        ends = np.cumsum([len(source.seen(span)) for source, span in pairs])
+        each = np.split(law.weights[1:], ends[:-1])
+        return all(abs(own.sum()) <= CANCELLED * abs(own).sum() for own in each)
+
     def fit(self, polynomial: Array, noise: Array, spans: Spans, integrates: bool) -> Found:
-        """From this start. It is stable unless the evidence against that is decisive."""
+        """From this start. An odd law needs decisive evidence."""
         pairs = list(zip(self.sources, spans, strict=True))
         columns = 0, *(column for source, span in pairs for column in source.seen(span))
         shape = Shape(len(polynomial) - 2, integrates, columns)
@@ -96,7 +110,8 @@ class Search:
         cost = self.price * len(laws[0].slopes) + sum(self._cost(*pair) for pair in pairs)
         cost += self.price * max(STEPS_PER_WEIGHT * weights - len(self.equation.left), 0)
         found = [
-            Found(law, spans, law.deviance + cost + DECISIVE * (law.radius > 1)) for law in laws
+            Found(law, spans, law.deviance + cost + DECISIVE * self._is_odd(law, spans))
+            for law in laws
         ]
         self.tried[shape] = best_of([self.tried.get(shape, found[0]), *found])
         return self.tried[shape]

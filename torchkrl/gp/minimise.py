@@ -1,4 +1,4 @@
-"""BFGS on a batch of small problems, with one call of the objective for each round."""
+"""BFGS on a batch of small problems, which are evaluated together."""
 
 from collections.abc import Callable
 
@@ -11,6 +11,8 @@ Losses = Float[Tensor, "problem"]
 
 # No parameter moves further in one round. They are logarithms, so this is a factor of 7.
 LARGEST_MOVE = 2.0
+# Problems that are evaluated at once, which bounds the memory of their gradients.
+BATCH = 24
 
 
 def minimise(
@@ -28,10 +30,14 @@ def minimise(
     """
 
     def evaluate(points: Points, rows: Tensor) -> tuple[Losses, Points]:
+        if len(rows) > BATCH:
+            parts = map(evaluate, points.split(BATCH), rows.split(BATCH))
+            losses, slopes = zip(*parts, strict=True)
+            return torch.cat(losses), torch.cat(slopes)
         with torch.enable_grad():
             points = points.detach().requires_grad_()
-            losses = objective(points, rows)
-            return losses.detach(), torch.autograd.grad(losses.sum(), points)[0]
+            found = objective(points, rows)
+            return found.detach(), torch.autograd.grad(found.sum(), points)[0]
 
     points = start.clamp(low, high)
     losses, slope = evaluate(points, torch.arange(len(points), device=points.device))

@@ -144,7 +144,7 @@ def fit_hyperparameters(
     least_noise: float,
     warm: Hyperparameters | None,
     restart: bool,
-    correlation: Float[Tensor, "*output point point"] | None = None,
+    correlation: Float[Tensor, "point point"] | None = None,
 ) -> Hyperparameters:
     """The best of the fits from `warm` and, with `restart`, from fixed starts.
 

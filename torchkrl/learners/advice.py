@@ -50,7 +50,7 @@ def _test(
     rows, signed = len(data.states), low * high > 0 and not answered
     # Where the gain is in doubt, so is a short lag.
     lag = max(min(float(found.lag[0, *pair]), rows / LAGS_HELD) * signed, UNKNOWN_LAG)
-    held = math.ceil(max(float(found.dead_time[2, *pair]) + LAGS_HELD * lag, 10))
+    held = math.ceil(float(found.dead_time[2, *pair]) + LAGS_HELD * lag)
     wander = float(run_variance(model.dynamics, data.states.mean(0), held)[pair[0]].sqrt())
     effect = min(abs(low), abs(high)) * held ** float(found.integrations[pair]) * span * signed
     # The share of the range that would do in one step. Where that is unknown, the most is asked.

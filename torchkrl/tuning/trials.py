@@ -6,6 +6,7 @@ They serve tuning, the controller report and the exports.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -102,6 +103,10 @@ class Trials:
             starts[row, dim] = options[merit.argmax()]
         return cls(tracker, starts, goal, max(3 * tracker.horizon // 2, 40))
 
+    @cached_property
+    def _holding(self) -> Controls:
+        return holding(self.tracker, self.starts)
+
     @property
     def stepped(self) -> slice:
         return slice(self.segment // 2, self.segment // 2 + self.segment)
@@ -112,8 +117,7 @@ class Trials:
         model, setpoints, (low, high) = tracker.model, tracker.objective.reward, tracker.bounds
         shape = controls, len(plants.gains), len(self.starts)
         starts, actions = (
-            part.repeat(shape[0] * shape[1], 1)
-            for part in (self.starts, holding(tracker, self.starts))
+            part.repeat(shape[0] * shape[1], 1) for part in (self.starts, self._holding)
         )
         normals, gains, late = (
             part.repeat_interleave(shape[2], 0).repeat(controls, *[1] * (part.ndim - 1))

@@ -59,9 +59,7 @@ class Curved:
                 lag, which = divmod(column - equations.first_tap, count)
                 if lag >= 0 and which < widest.actions:
                     changes += slope * moved[equations.series.earlier(rows, lag).cpu(), which]
-            white, own = law.whitened(changes), np.column_stack([law.by_slopes, law.white])
-            white -= own @ solved(own.T @ own, own.T @ white)
-            unit = law.variance / law.volume**2
+            white, unit = law.unexplained(changes), law.unit
             gram, pull = gram + white.T @ white / unit, pull + white.T @ law.innovations / unit
         return gram, pull
 

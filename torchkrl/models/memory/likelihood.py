@@ -187,6 +187,16 @@ class Law:
         white = self.whitened(self.true @ self.terms.T)
         return white - np.outer(self.innovations, self.growth)
 
+    def unexplained(self, columns: Array) -> Array:
+        """These further regressors, whitened, less what the law's own can imitate."""
+        white, own = self.whitened(columns), np.column_stack([self.by_slopes, self.white])
+        return white - own @ solved(own.T @ own, own.T @ white)
+
+    @property
+    def unit(self) -> float:
+        """The variance of an innovation, with its floor."""
+        return self.variance / self.volume**2
+
     @cached_property
     def by_noise(self) -> Array:
         if self.equation.as_runs:
@@ -221,7 +231,7 @@ class Law:
 
         The matrix is the posterior's precision.
         """
-        size, unit = len(self.slopes), self.variance / self.volume**2
+        size, unit = len(self.slopes), self.unit
         by_slopes = np.zeros((len(self.white), size)) if held else self.by_slopes
         columns = np.column_stack([by_slopes, self.by_noise, self.white])
         gram, pull = columns.T @ columns / unit, columns.T @ self.innovations / unit

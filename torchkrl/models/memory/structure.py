@@ -14,7 +14,6 @@ from torchkrl.models.memory.curve import SEGMENTS
 from torchkrl.models.memory.doubt import doubt_of
 from torchkrl.models.memory.equations import Equations
 from torchkrl.models.memory.lags import Lags
-from torchkrl.models.memory.likelihood import solved
 from torchkrl.models.memory.narx import Narx
 from torchkrl.models.memory.search import DECISIVE, Found, Search, Span, best_of
 from torchkrl.models.memory.series import Series
@@ -118,15 +117,12 @@ def _within_row(searched: _Searched) -> list[int]:
     known = (equations.series.left > 1)[:, None]  # A stretch's last row has no action.
     moves = ((inputs.roll(-1, 0) - inputs) * known)[equations.used].cpu().numpy()
     for law in (each.law for each in searched.laws):
-        white, own = law.whitened(moves), np.column_stack([law.by_slopes, law.white])
-        white -= own @ solved(own.T @ own, own.T @ white)
-        for which, column in enumerate(white.T):
+        for which, column in enumerate(law.unexplained(moves).T):
             weight = column @ law.innovations / (column @ column + 1e-100)
             left = law.innovations - weight * column
             largest = np.argsort(-abs(column))[: max(int(LARGEST_MOVES * len(column)), 5)]
-            unit = law.variance / law.volume**2
             before, after = (
-                each[largest] @ each[largest] / unit for each in (law.innovations, left)
+                each[largest] @ each[largest] / law.unit for each in (law.innovations, left)
             )
             if after < before / 2 - DECISIVE and which not in equations.prompt:
                 found.add(which)

@@ -1,10 +1,13 @@
 /* The extended Kalman filter, with a load or with none. Its twin is models/numba_filter.py. */
 #define BELIEF (UNCERTAIN + LOADS)
+/* The state holds the covariance's lower triangle, row by row. */
+#define LOWER(i, j) ((i) * ((i) + 1) / 2 + (j))
+#define EITHER(i, j) ((i) > (j) ? LOWER(i, j) : LOWER(j, i))
 
 /* One step on, under the action in force. */
 static APART void predict(PREFIX_state *state)
 {
-    float *x = state->x, *p = state->covariance, forcing[READINGS * BELIEF];
+    float *x = state->x, p[BELIEF * BELIEF], forcing[READINGS * BELIEF];
     scratch s;
     effects_of(state->action, s.effect);
     law_at(0, x, &s);
@@ -19,6 +22,7 @@ static APART void predict(PREFIX_state *state)
     keep_angles(x);
 
     /* Each column of the covariance moves as a direction does, and then each row. */
+    EACH(i, BELIEF) EACH(j, BELIEF) p[i * BELIEF + j] = state->covariance[EITHER(i, j)];
     EACH(side, 2) {
         EACH(i, READINGS * BELIEF) forcing[i] = LOADS ? p[(BELIEF - READINGS) * BELIEF + i] : 0;
         step_directions(p, BELIEF, BELIEF, forcing, &s);
@@ -32,6 +36,7 @@ static APART void predict(PREFIX_state *state)
         EACH(i, rows) EACH(j, rows) p[(k + i * READINGS) * BELIEF + other + j * READINGS] += AT(process, k * READINGS + other);
         if (LOADS) p[(UNCERTAIN + k) * BELIEF + UNCERTAIN + other] += AT(drift, k * READINGS + other);
     }
+    EACH(i, BELIEF) EACH(j, i + 1) state->covariance[LOWER(i, j)] = p[i * BELIEF + j];
 }
 
 #if LOADS
@@ -54,7 +59,7 @@ static APART void rebase(PREFIX_state *state, const float *seen)
 
 HELPER float variance_of(const PREFIX_state *state, int k)
 {
-    return clamp(state->covariance[k * (BELIEF + 1)], 0, FAR);
+    return clamp(state->covariance[LOWER(k, k)], 0, FAR);
 }
 
 /* The sensors' errors are independent, so the readings are taken in one at a time. */
@@ -64,14 +69,14 @@ static APART void correct(PREFIX_state *state, const float *seen)
     EACH(k, READINGS) {
         float error = seen[k] - state->x[k], total = variance_of(state, k) + AT(sensor, k);
         error = ANGLES && INDEX(is_angle, k) ? wrapped(error) : error;
-        EACH(i, BELIEF) column[i] = p[i * BELIEF + k];
+        EACH(i, BELIEF) column[i] = p[EITHER(i, k)];
         EACH(i, BELIEF) {
             float gain = column[i] / total;
             *(i < UNCERTAIN ? &state->x[i] : &state->load[i - UNCERTAIN]) += gain * error;
             EACH(j, i + 1) {
                 /* In this form, an exact sensor's row is free of cancellation. */
                 float own = (i == k ? column[j] : column[i]) / total * AT(sensor, k);
-                p[i * BELIEF + j] = p[j * BELIEF + i] = i == k || j == k ? own : p[i * BELIEF + j] - gain * column[j];
+                p[LOWER(i, j)] = i == k || j == k ? own : p[LOWER(i, j)] - gain * column[j];
             }
         }
     }
@@ -83,12 +88,12 @@ static APART void correct(PREFIX_state *state, const float *seen)
 static void start(PREFIX_state *state, const float *seen, scratch *s)
 {
     put_at_rest(state->x, seen, s->effect);
-    EACH(i, BELIEF * BELIEF) state->covariance[i] = STEADY ? AT(steady, i) : 0;
-    EACH(i, STEADY ? 0 : UNCERTAIN) state->covariance[i * (BELIEF + 1)] = AT(start_variance, i);
+    EACH(i, LOWER(BELIEF, 0)) state->covariance[i] = STEADY ? AT(steady, i) : 0;
+    EACH(i, STEADY ? 0 : UNCERTAIN) state->covariance[LOWER(i, i)] = AT(start_variance, i);
     if (LOADS) law_at(0, state->x, s);
     EACH(k, LOADS) {
         state->load[k] = -s->change[k];
-        if (!STEADY) state->covariance[(UNCERTAIN + k) * (BELIEF + 1)] = s->change[k] * s->change[k] + AT(start_load_variance, k);
+        if (!STEADY) state->covariance[LOWER(UNCERTAIN + k, UNCERTAIN + k)] = s->change[k] * s->change[k] + AT(start_load_variance, k);
     }
 }
 
@@ -96,6 +101,6 @@ static int is_lost(const PREFIX_state *state)
 {
     int sound = 1;
     EACH(i, UNCERTAIN) sound &= is_number(&state->x[i]);
-    EACH(i, BELIEF * BELIEF) sound &= is_number(&state->covariance[i]);
+    EACH(i, LOWER(BELIEF, 0)) sound &= is_number(&state->covariance[i]);
     return !sound;
 }

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -29,6 +30,11 @@ def _scratch_floats(law: Law) -> int:
     return (law.readings + 1) * values + law.readings + law.effects + 3 * len(law.z_source)
 
 
+def _predicting_floats(law: Law, belief: int) -> int:
+    """The whole covariance, and what moves it."""
+    return belief**2 + (belief + 2) * law.readings
+
+
 def add_filter(
     program: Program,
     kalman: KalmanFilter,
@@ -42,7 +48,9 @@ def add_filter(
     law, noise = law_of(model, seen, draws), noise_of(kalman, seen)
     # The shell has the actions' bounds, rounded inwards.
     program.add(law, leave=("action_low", "action_high", "own_law"))
-    program.add(noise._replace(sensor=noise.sensor.clip(1e-30)))
+    belief = law.uncertain + len(noise.drift)
+    lower = np.tri(belief, dtype=bool).ravel()[: len(noise.steady)]
+    program.add(noise._replace(sensor=noise.sensor.clip(1e-30), steady=noise.steady[lower]))
     program.define(TAPS=len(law.tap_input), LAGS=len(law.poles), KNOTS=law.curve.shape[1])
     program.define(REGRESSORS=len(law.z_source), LAW_CENTRES=law.law_centres.shape[1])
     program.define(SCENARIOS=len(law.trend), LOADS=len(noise.drift), PAIRS=len(pairs))
@@ -53,14 +61,13 @@ def add_filter(
         sine_source=[-1] * len(observer.singles) + [pair[1] for pair in pairs] if pairs else []
     )
     program.floats(typical=model.typical_actions - lowest_effects(model))
-    belief = law.uncertain + len(noise.drift)
     program.state |= {
         "x": law.state_size,
         "load": max(len(noise.drift), 1),
-        "covariance": belief**2,
+        "covariance": math.comb(belief + 1, 2),
     }
     program.parts += ["model", "filter", "observer"]
-    program.scratch += _scratch_floats(law) + (belief + 2) * law.readings + len(seen)
+    program.scratch += _scratch_floats(law) + _predicting_floats(law, belief) + len(seen)
     program.operations += _law_operations(law) + 2 * belief * law.readings * (
         2 * law.uncertain + belief
     )
@@ -82,7 +89,9 @@ def add_tracker(program: Program, tracker: Tracker) -> None:
     programme = triangle + 3 * unknowns + max(rows, 1) * (unknowns + 2)
     work = 4 * law.readings + 2 * values + 2 * law.effects + rows + 1
     deepest = max((law.uncertain + law.readings) * unknowns, triangle + 2 * unknowns + rows // 4)
-    program.scratch += programme + work + deepest
+    # The filter has left the stack by then.
+    predicting = _predicting_floats(law, law.uncertain + law.readings)
+    program.scratch += max(programme + work + deepest - predicting, 0)
 
     laws = 1 if law.linear else 1 + int(problem.relinearised[1:].sum())
     following = horizon * 3 * law.readings * values + laws * _law_operations(law)

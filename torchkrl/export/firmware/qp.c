@@ -2,14 +2,18 @@
 #define UNKNOWNS (BLOCKS * EFFECTS)
 #define TRIANGLE (UNKNOWNS * (UNKNOWNS + 1) / 2)
 #define ROWS (SAMPLES * LIMITED)
+/* Only the first unknowns have acted by a sample, so a reading's responses to them are ragged. */
+#define KNOWN(sample) (INDEX(sample_starts, (sample) + 1) - INDEX(sample_starts, sample))
+#define RESPONSE(reading, sample) ((reading) * RESPONSES + INDEX(sample_starts, sample))
 #define ON_BOUND 1e-6f
 #define ON_LIMIT 1e-4f
 
 /* Minimise d' hessian d + 2 slope' d, plus the square of how far each of `rows` times d lies outside
- * `below` to `above`, for the change d of a plan that stays within `least` and `most`. */
+ * `below` to `above`, for the change d of a plan that stays within `least` and `most`.
+ * A row is a limited reading's responses at a sample. It counts times its entry of `limit_scales`. */
 typedef struct {
     float hessian[TRIANGLE], slope[UNKNOWNS], least[UNKNOWNS], most[UNKNOWNS];
-    float rows[SOME(ROWS)][UNKNOWNS], below[SOME(ROWS)], above[SOME(ROWS)];
+    float rows[SOME(LIMITED * RESPONSES)], below[SOME(ROWS)], above[SOME(ROWS)];
 } programme;
 
 HELPER int packed(int i, int j) { return i > j ? i * (i + 1) / 2 + j : j * (j + 1) / 2 + i; }
@@ -26,6 +30,21 @@ static void clear(programme *q)
 {
     memset(q->hessian, 0, sizeof q->hessian);
     memset(q->slope, 0, sizeof q->slope);
+}
+
+static float row_times(const programme *q, int r, const float *step)
+{
+    int sample = r / SOME(LIMITED);
+    return AT(limit_scales, r) * product(q->rows + RESPONSE(r % SOME(LIMITED), sample), step, KNOWN(sample));
+}
+
+/* The square of row r's distance from `limit`, into a Newton step's matrix and right side. */
+static void add_row(const programme *q, int r, float limit, float *factor, float *step)
+{
+    int sample = r / SOME(LIMITED);
+    const float *row = q->rows + RESPONSE(r % SOME(LIMITED), sample), scale = AT(limit_scales, r);
+    add_scaled(step, row, scale * limit, KNOWN(sample));
+    add_outer(factor, row, scale * scale, KNOWN(sample));
 }
 
 /* How far unknown i can go in the direction of `way`. */
@@ -73,9 +92,7 @@ static APART void solve(programme *q, float *plan, int size, int rows)
                 released |= now != side[r];
                 side[r] = (signed char)now;
             }
-            if (!side[r]) continue;
-            add_scaled(step, q->rows[r], side[r] > 0 ? q->above[r] : q->below[r], size);
-            add_outer(factor, q->rows[r], 1, size);
+            if (side[r]) add_row(q, r, side[r] > 0 ? q->above[r] : q->below[r], factor, step);
         }
         EACH(i, blocked ? 0 : size) {
             int stays = room(q, plan, i, step[i]) <= ON_BOUND;
@@ -90,7 +107,7 @@ static APART void solve(programme *q, float *plan, int size, int rows)
             if (gap < fabsf(step[i]) * length) length = gap / fabsf(step[i]), blocker = i;
         }
         EACH(r, LIMITED ? rows : 0) {
-            float rate = side[r] ? 0 : product(q->rows[r], step, size);
+            float rate = side[r] ? 0 : row_times(q, r, step);
             float gap = clamp(rate > 0 ? q->above[r] : -q->below[r], 0, FAR);
             if (gap < fabsf(rate) * length) length = gap / fabsf(rate), blocker = size + r, way = rate > 0 ? 1 : -1;
         }
@@ -101,7 +118,7 @@ static APART void solve(programme *q, float *plan, int size, int rows)
             entry += i + 1;
         }
         EACH(r, LIMITED ? rows : 0) {
-            float moved = product(q->rows[r], step, size);
+            float moved = row_times(q, r, step);
             q->below[r] -= moved, q->above[r] -= moved;
         }
         blocked = blocker >= 0;

@@ -12,7 +12,7 @@ from torchkrl.gp.regression import Normals
 from torchkrl.models.kalman import KalmanFilter
 from torchkrl.models.observer import Observer
 from torchkrl.models.tables import Law, law_of, lowest_effects, noise_of, state_origin
-from torchkrl.planners.tracking.tables import Memory, memory_sizes
+from torchkrl.planners.tracking.tables import Memory, Problem, memory_sizes
 from torchkrl.planners.tracking.tracker import Tracker
 
 # Flags in a `Memory`, which C keeps as bytes.
@@ -74,6 +74,13 @@ def add_filter(
     return state_origin(model, seen)
 
 
+def _known(law: Law, problem: Problem) -> np.ndarray:
+    """How many of the unknowns have acted by each sample."""
+    times = problem.sample_times[:, None] - law.tap_delay
+    counts = problem.block_of[times.clip(0)] * law.effects + law.tap_input + 1
+    return (counts * (times >= 0) * (law.tap_input < law.effects)).max(1)
+
+
 def add_tracker(program: Program, tracker: Tracker) -> None:
     law, problem = tracker.law, tracker.problem
     (samples, limited), horizon = problem.limit_scales.shape, len(problem.block_of)
@@ -83,10 +90,13 @@ def add_tracker(program: Program, tracker: Tracker) -> None:
     sizes = zip(Memory._fields, memory_sizes(law, problem), strict=True)
     program.state |= {name: size for name, size in sizes if name not in FLAGS}
     program.parts += ["qp", "prediction", "redundancy", "tracker", "tracked"]
+    known = _known(law, problem)
+    program.define(RESPONSES=(responses := int(known.sum())))
+    program.indices(sample_starts=[0, *known.cumsum()])
 
     unknowns, rows = program.state["plan"], samples * limited
     triangle, values = math.comb(unknowns + 1, 2), law.uncertain + len(law.tap_input)
-    programme = triangle + 3 * unknowns + max(rows, 1) * (unknowns + 2)
+    programme = triangle + 3 * unknowns + limited * responses + 2 * rows + 3
     work = 4 * law.readings + 2 * values + 2 * law.effects + rows + 1
     deepest = max((law.uncertain + law.readings) * unknowns, triangle + 2 * unknowns + rows // 4)
     # The filter has left the stack by then.

@@ -46,7 +46,7 @@ static void add_sample(const PREFIX_state *state, int sample, const float *direc
         tightened(w, stage, k, state->x[k], w->variance[r], bounds);
         q->below[r] = clamp((bounds[0] - w->path[k]) * scale, -FAR, FAR);
         q->above[r] = clamp((bounds[1] - w->path[k]) * scale, -FAR, FAR);
-        EACH(i, UNKNOWNS) q->rows[r][i] = directions[k * UNKNOWNS + i] * scale;
+        EACH(i, known) q->rows[RESPONSE(j, sample) + i] = directions[k * UNKNOWNS + i];
     }
 }
 
@@ -54,15 +54,15 @@ static void add_sample(const PREFIX_state *state, int sample, const float *direc
 static APART void condense(const PREFIX_state *state, work *w, programme *q)
 {
     float directions[UNCERTAIN * UNKNOWNS] = {0}, forcing[READINGS * UNKNOWNS];
-    int sample = 0, known = 0;
+    int sample = 0;
     scratch s;
     EACH(time, HORIZON) {
+        int known = KNOWN(sample);
         follow(state, 0, time, &s, w);
         EACH(i, READINGS * UNKNOWNS) forcing[i] = 0;
         EACH(tap, TAPS) if (w->entry[tap] >= 0) {
             float span = action_range(INDEX(tap_input, tap));
             EACH(k, READINGS) forcing[k * UNKNOWNS + w->entry[tap]] += s.slopes[k][UNCERTAIN + tap] * span;
-            known = w->entry[tap] >= known ? w->entry[tap] + 1 : known;
         }
         step_directions(directions, UNKNOWNS, known, forcing, &s);
         EACH(i, LAGS) if (w->entry[i] >= 0)

@@ -33,6 +33,18 @@ def clear(q: Programme) -> None:
 
 
 @leaf
+def row_times(q: Programme, r: int, size: int) -> float:
+    return product(q.rows, r * size, q.step, 0, size)
+
+
+@leaf
+def add_row(q: Programme, r: int, limit: float, size: int) -> None:
+    """The square of row r's distance from `limit`, into a Newton step's matrix and right side."""
+    add_scaled(q.step, 0, q.rows, r * size, limit, size)
+    add_outer(q.factor, q.rows, r * size, 1.0, size)
+
+
+@leaf
 def room(q: Programme, plan: Array, i: int, way: float) -> float:
     """How far unknown i can go in the direction of `way`."""
     return clamp(plan[i] - q.least[i] if way < 0 else q.most[i] - plan[i], 0.0, 1.0)
@@ -76,10 +88,7 @@ def solve(q: Programme, plan: Array, size: int, rows: int, most_steps: int) -> N
                 side = 1.0 if q.above[r] < ON_LIMIT else -1.0 if q.below[r] > -ON_LIMIT else 0.0
                 released, q.side[r] = released or side != q.side[r], side
             if q.side[r]:
-                add_scaled(
-                    q.step, 0, q.rows, r * size, q.above[r] if q.side[r] > 0 else q.below[r], size
-                )
-                add_outer(q.factor, q.rows, r * size, 1.0, size)
+                add_row(q, r, q.above[r] if q.side[r] > 0 else q.below[r], size)
         for i in range(0 if blocked else size):
             stays = room(q, plan, i, q.step[i]) <= ON_BOUND
             released, q.held[i] = released or (q.held[i] != 0 and not stays), stays
@@ -92,7 +101,7 @@ def solve(q: Programme, plan: Array, size: int, rows: int, most_steps: int) -> N
             if room(q, plan, i, q.step[i]) < abs(q.step[i]) * length:
                 length, blocker = room(q, plan, i, q.step[i]) / abs(q.step[i]), i
         for r in range(rows):
-            rate = 0.0 if q.side[r] else product(q.rows, r * size, q.step, 0, size)
+            rate = 0.0 if q.side[r] else row_times(q, r, size)
             gap = clamp(q.above[r] if rate > 0 else -q.below[r], 0.0, FAR)
             if gap < abs(rate) * length:
                 length, blocker, way = gap / abs(rate), size + r, 1.0 if rate > 0 else -1.0
@@ -101,7 +110,7 @@ def solve(q: Programme, plan: Array, size: int, rows: int, most_steps: int) -> N
             for j in range(size):
                 q.slope[j] += q.hessian[packed(i, j)] * length * q.step[i]
         for r in range(rows):
-            moved = length * product(q.rows, r * size, q.step, 0, size)
+            moved = length * row_times(q, r, size)
             q.below[r], q.above[r] = q.below[r] - moved, q.above[r] - moved
         blocked = blocker >= 0
         if blocker >= size:

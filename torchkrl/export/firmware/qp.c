@@ -5,6 +5,9 @@
 /* Only the first unknowns have acted by a sample, so a reading's responses to them are ragged. */
 #define KNOWN(sample) (INDEX(sample_starts, (sample) + 1) - INDEX(sample_starts, sample))
 #define RESPONSE(reading, sample) ((reading) * RESPONSES + INDEX(sample_starts, sample))
+/* With TABULATED they are the same for every plan, and are in flash. */
+#define ROW(q, j, sample) (TABULATED ? responses + RESPONSE(INDEX(limited, j), sample) : (q)->rows + RESPONSE(j, sample))
+#define ENTRY(row, i) (TABULATED ? AT(row, i) : (row)[i])
 #define ON_BOUND 1e-6f
 #define ON_LIMIT 1e-4f
 
@@ -13,7 +16,7 @@
  * A row is a limited reading's responses at a sample. It counts times its entry of `limit_scales`. */
 typedef struct {
     float hessian[TRIANGLE], slope[UNKNOWNS], least[UNKNOWNS], most[UNKNOWNS];
-    float rows[SOME(LIMITED * RESPONSES)], below[SOME(ROWS)], above[SOME(ROWS)];
+    float rows[SOME(TABULATED ? 0 : LIMITED * RESPONSES)], below[SOME(ROWS)], above[SOME(ROWS)];
 } programme;
 
 HELPER int packed(int i, int j) { return i > j ? i * (i + 1) / 2 + j : j * (j + 1) / 2 + i; }
@@ -35,16 +38,20 @@ static void clear(programme *q)
 static float row_times(const programme *q, int r, const float *step)
 {
     int sample = r / SOME(LIMITED);
-    return AT(limit_scales, r) * product(q->rows + RESPONSE(r % SOME(LIMITED), sample), step, KNOWN(sample));
+    const float *row = ROW(q, r % SOME(LIMITED), sample);
+    float total = 0;
+    EACH(i, KNOWN(sample)) total += ENTRY(row, i) * step[i];
+    return AT(limit_scales, r) * total;
 }
 
 /* The square of row r's distance from `limit`, into a Newton step's matrix and right side. */
 static void add_row(const programme *q, int r, float limit, float *factor, float *step)
 {
     int sample = r / SOME(LIMITED);
-    const float *row = q->rows + RESPONSE(r % SOME(LIMITED), sample), scale = AT(limit_scales, r);
-    add_scaled(step, row, scale * limit, KNOWN(sample));
-    add_outer(factor, row, scale * scale, KNOWN(sample));
+    const float *row = ROW(q, r % SOME(LIMITED), sample), scale = AT(limit_scales, r);
+    float entries[UNKNOWNS];
+    EACH(i, KNOWN(sample)) entries[i] = scale * ENTRY(row, i), step[i] += limit * entries[i];
+    add_outer(factor, entries, 1, KNOWN(sample));
 }
 
 /* How far unknown i can go in the direction of `way`. */

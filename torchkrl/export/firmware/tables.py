@@ -12,11 +12,14 @@ from torchkrl.gp.regression import Normals
 from torchkrl.models.kalman import KalmanFilter
 from torchkrl.models.observer import Observer
 from torchkrl.models.tables import Law, law_of, lowest_effects, noise_of, state_origin
-from torchkrl.planners.tracking.tables import Memory, Problem, memory_sizes
+from torchkrl.planners.tracking.tables import Memory, Problem, Programme, Work, memory_sizes
 from torchkrl.planners.tracking.tracker import Tracker
+from torchkrl.spaces import as_array
 
 # Flags in a `Memory`, which C keeps as bytes.
 FLAGS = ("action_known", "aimed", "unreachable")
+# The most floats of flash that a linear law's responses may take, to save RAM and time.
+MOST_TABULATED = 300
 
 
 def _law_operations(law: Law) -> int:
@@ -81,6 +84,20 @@ def _known(law: Law, problem: Problem) -> np.ndarray:
     return (counts * (times >= 0) * (law.tap_input < law.effects)).max(1)
 
 
+def _responses(tracker: Tracker, known: np.ndarray) -> np.ndarray:
+    """Of each reading at each sample to the known unknowns. They are its rows if it has a limit."""
+    from torchkrl.planners.tracking.numba_tracker import plan_once
+
+    law, memory = tracker.law, tracker.memory(as_array(tracker.first_state(1))[0])
+    scales, unknowns = np.ones((len(known), law.readings)), len(memory.plan)
+    problem = tracker.problem._replace(limited=np.arange(law.readings), limit_scales=scales)
+    work, programme = Work.of(law, problem), Programme.of(unknowns, scales.size)
+    x, found = np.zeros(law.state_size), np.zeros((2, law.readings))
+    plan_once(law, problem, x, found, memory, tracker.scratch()[0], work, programme)
+    rows = programme.rows.reshape(*scales.shape, unknowns).swapaxes(0, 1)
+    return rows[:, np.arange(unknowns) < known[:, None]]
+
+
 def add_tracker(program: Program, tracker: Tracker) -> None:
     law, problem = tracker.law, tracker.problem
     (samples, limited), horizon = problem.limit_scales.shape, len(problem.block_of)
@@ -93,12 +110,16 @@ def add_tracker(program: Program, tracker: Tracker) -> None:
     known = _known(law, problem)
     program.define(RESPONSES=(responses := int(known.sum())))
     program.indices(sample_starts=[0, *known.cumsum()])
+    tabulated = bool(law.linear) and law.readings * responses <= MOST_TABULATED
+    program.define(TABULATED=tabulated)
+    program.floats(responses=_responses(tracker, known) if tabulated else ())
 
     unknowns, rows = program.state["plan"], samples * limited
     triangle, values = math.comb(unknowns + 1, 2), law.uncertain + len(law.tap_input)
-    programme = triangle + 3 * unknowns + limited * responses + 2 * rows + 3
+    programme = triangle + 3 * unknowns + (0 if tabulated else limited * responses) + 2 * rows + 3
     work = 4 * law.readings + 2 * values + 2 * law.effects + rows + 1
-    deepest = max((law.uncertain + law.readings) * unknowns, triangle + 2 * unknowns + rows // 4)
+    directions = 0 if tabulated else law.uncertain
+    deepest = max((directions + law.readings) * unknowns, triangle + 3 * unknowns + rows // 4)
     # The filter has left the stack by then.
     predicting = _predicting_floats(law, law.uncertain + law.readings)
     program.scratch += max(programme + work + deepest - predicting, 0)
@@ -106,7 +127,7 @@ def add_tracker(program: Program, tracker: Tracker) -> None:
     laws = 1 if law.linear else 1 + int(problem.relinearised[1:].sum())
     following = horizon * 3 * law.readings * values + laws * _law_operations(law)
     condensing = (
-        horizon * unknowns * (2 * law.readings + 1) * law.uncertain
+        horizon * unknowns * (2 * law.readings + 1) * directions
         + samples * 2 * len(problem.outputs) * triangle
     )
     newton = unknowns**3 // 3 + 4 * unknowns**2 + rows * (4 * unknowns + 2 * triangle)

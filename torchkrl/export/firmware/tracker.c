@@ -46,20 +46,21 @@ static void add_sample(const PREFIX_state *state, int sample, const float *direc
         tightened(w, stage, k, state->x[k], w->variance[r], bounds);
         q->below[r] = clamp((bounds[0] - w->path[k]) * scale, -FAR, FAR);
         q->above[r] = clamp((bounds[1] - w->path[k]) * scale, -FAR, FAR);
-        EACH(i, known) q->rows[RESPONSE(j, sample) + i] = directions[k * UNKNOWNS + i];
+        EACH(i, TABULATED ? 0 : known) q->rows[RESPONSE(j, sample) + i] = directions[k * UNKNOWNS + i];
     }
 }
 
 /* Follow the plan with its derivatives, and add each sample to the programme. */
 static APART void condense(const PREFIX_state *state, work *w, programme *q)
 {
-    float directions[UNCERTAIN * UNKNOWNS] = {0}, forcing[READINGS * UNKNOWNS];
+    float directions[(TABULATED ? READINGS : UNCERTAIN) * UNKNOWNS] = {0};
     int sample = 0;
     scratch s;
     EACH(time, HORIZON) {
         int known = KNOWN(sample);
         follow(state, 0, time, &s, w);
-        EACH(i, READINGS * UNKNOWNS) forcing[i] = 0;
+#if !TABULATED
+        float forcing[READINGS * UNKNOWNS] = {0};
         EACH(tap, TAPS) if (w->entry[tap] >= 0) {
             float span = action_range(INDEX(tap_input, tap));
             EACH(k, READINGS) forcing[k * UNKNOWNS + w->entry[tap]] += s.slopes[k][UNCERTAIN + tap] * span;
@@ -67,7 +68,10 @@ static APART void condense(const PREFIX_state *state, work *w, programme *q)
         step_directions(directions, UNKNOWNS, known, forcing, &s);
         EACH(i, LAGS) if (w->entry[i] >= 0)
             directions[(MEASURED + i) * UNKNOWNS + w->entry[i]] += (1 - AT(poles, i)) * action_range(i);
-        if (time == INDEX(sample_times, sample)) add_sample(state, sample++, directions, known, w, q);
+#endif
+        if (time != INDEX(sample_times, sample)) continue;
+        EACH(k, TABULATED ? READINGS : 0) EACH(i, known) directions[k * UNKNOWNS + i] = AT(responses, RESPONSE(k, sample) + i);
+        add_sample(state, sample++, directions, known, w, q);
     }
 }
 

@@ -21,7 +21,7 @@ typedef struct {
 
 HELPER int packed(int i, int j) { return i > j ? i * (i + 1) / 2 + j : j * (j + 1) / 2 + i; }
 
-static void add_outer(float *matrix, const float *vector, float weight, int count)
+static APART void add_outer(float *matrix, const float *vector, float weight, int count)
 {
     EACH(i, count) {
         float scaled = weight * vector[i];
@@ -44,14 +44,16 @@ static float row_times(const programme *q, int r, const float *step)
     return AT(limit_scales, r) * total;
 }
 
-/* The square of row r's distance from `limit`, into a Newton step's matrix and right side. */
-static void add_row(const programme *q, int r, float limit, float *factor, float *step)
+/* While a row is past a limit, its square is part of the hessian and the slope. Side 1 is above. */
+static APART void change_side(programme *q, int r, signed char *side, int now)
 {
-    int sample = r / SOME(LIMITED);
-    const float *row = ROW(q, r % SOME(LIMITED), sample), scale = AT(limit_scales, r);
+    int sample = r / SOME(LIMITED), was = side[r];
+    const float *row = ROW(q, r % SOME(LIMITED), sample);
+    float pull = (float)((was > 0) - (now > 0)) * q->above[r] + (float)((was < 0) - (now < 0)) * q->below[r];
     float entries[UNKNOWNS];
-    EACH(i, KNOWN(sample)) entries[i] = scale * ENTRY(row, i), step[i] += limit * entries[i];
-    add_outer(factor, entries, 1, KNOWN(sample));
+    EACH(i, KNOWN(sample)) entries[i] = AT(limit_scales, r) * ENTRY(row, i), q->slope[i] += pull * entries[i];
+    add_outer(q->hessian, entries, (float)(!was - !now), KNOWN(sample));
+    side[r] = (signed char)now;
 }
 
 /* How far unknown i can go in the direction of `way`. */
@@ -61,14 +63,14 @@ static float room(const programme *q, const float *plan, int i, float way)
 }
 
 /* From minus the gradient in `step`, in the unknowns that are not held, by L D L'. */
-static void newton_step(float *factor, float *step, const signed char *held, int size)
+static void newton_step(const float *hessian, float *step, const signed char *held, int size)
 {
-    float *row = factor;
-    for (int i = 0; i < size; row += ++i) {
-        float whole = held[i] ? 1 : row[i], pivot = whole, total = held[i] ? 0 : step[i];
+    float factor[TRIANGLE], *row = factor;
+    for (int i = 0; i < size; row += ++i, hessian += i) {
+        float whole = held[i] ? 1 : hessian[i], pivot = whole, total = held[i] ? 0 : step[i];
         const float *other = factor;
         /* Until the row is complete, it holds L D. */
-        for (int j = 0; j < i; other += ++j) row[j] = held[i] || held[j] ? 0 : row[j] - product(row, other, j);
+        for (int j = 0; j < i; other += ++j) row[j] = held[i] || held[j] ? 0 : hessian[j] - product(row, other, j);
         other = factor;
         for (int j = 0; j < i; other += ++j) {
             float entry = row[j] * other[j];
@@ -84,30 +86,25 @@ static void newton_step(float *factor, float *step, const signed char *held, int
 /* For the first `size` unknowns. Each step goes as far as the first bound or limit. */
 static APART void solve(programme *q, float *plan, int size, int rows)
 {
-    float factor[TRIANGLE], step[UNKNOWNS];
+    float step[UNKNOWNS];
     signed char held[UNKNOWNS] = {0}, side[SOME(ROWS)] = {0};
     int blocked = 0;
     EACH(number, NEWTON_STEPS) {
         int released = !number, blocker = -1, way = 0;
         float length = 1;
         const float *entry = q->hessian;
-        memcpy(factor, q->hessian, sizeof factor);
-        EACH(i, size) step[i] = -q->slope[i];
-        EACH(r, LIMITED ? rows : 0) {
-            if (!blocked) {
-                int now = q->above[r] < ON_LIMIT ? 1 : q->below[r] > -ON_LIMIT ? -1 : 0;
-                released |= now != side[r];
-                side[r] = (signed char)now;
-            }
-            if (side[r]) add_row(q, r, side[r] > 0 ? q->above[r] : q->below[r], factor, step);
+        EACH(r, LIMITED && !blocked ? rows : 0) {
+            int now = q->above[r] < ON_LIMIT ? 1 : q->below[r] > -ON_LIMIT ? -1 : 0;
+            if (now != side[r]) change_side(q, r, side, now), released = 1;
         }
+        EACH(i, size) step[i] = -q->slope[i];
         EACH(i, blocked ? 0 : size) {
             int stays = room(q, plan, i, step[i]) <= ON_BOUND;
             released |= held[i] && !stays;
             held[i] = (signed char)stays;
         }
         if (!(blocked || released)) break;
-        newton_step(factor, step, held, size);
+        newton_step(q->hessian, step, held, size);
         EACH(i, size) {
             float gap = room(q, plan, i, step[i]);
             if (!is_number(&step[i])) return;
@@ -129,7 +126,7 @@ static APART void solve(programme *q, float *plan, int size, int rows)
             q->below[r] -= moved, q->above[r] -= moved;
         }
         blocked = blocker >= 0;
-        if (LIMITED && blocker >= size) side[blocker - size] = (signed char)way;
+        if (LIMITED && blocker >= size) change_side(q, blocker - size, side, way);
         else if (blocked) held[blocker] = 1;
     }
 }

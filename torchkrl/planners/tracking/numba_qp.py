@@ -38,10 +38,14 @@ def row_times(q: Programme, r: int, size: int) -> float:
 
 
 @leaf
-def add_row(q: Programme, r: int, limit: float, size: int) -> None:
-    """The square of row r's distance from `limit`, into a Newton step's matrix and right side."""
-    add_scaled(q.step, 0, q.rows, r * size, limit, size)
-    add_outer(q.factor, q.rows, r * size, 1.0, size)
+def change_side(q: Programme, r: int, now: float, size: int) -> None:
+    """While a row is past a limit, its square is part of the hessian and the slope. 1 is above."""
+    for side, sign in ((q.side[r], -1.0), (now, 1.0)):
+        if side:
+            limit = q.above[r] if side > 0 else q.below[r]
+            add_scaled(q.slope, 0, q.rows, r * size, -sign * limit, size)
+            add_outer(q.hessian, q.rows, r * size, sign, size)
+    q.side[r] = now
 
 
 @leaf
@@ -59,8 +63,8 @@ def newton_step(q: Programme, size: int) -> None:
             # Until the row is complete, it holds L D.
             free = not (q.held[i] or q.held[j])
             done = product(q.factor, row, q.factor, packed(j, 0), j) if free else 0.0
-            q.factor[row + j] = q.factor[row + j] - done if free else 0.0
-        whole = pivot = 1.0 if q.held[i] else q.factor[row + i]
+            q.factor[row + j] = q.hessian[row + j] - done if free else 0.0
+        whole = pivot = 1.0 if q.held[i] else q.hessian[row + i]
         total = 0.0 if q.held[i] else q.step[i]
         for j in range(i):
             entry = q.factor[row + j] * q.factor[packed(j, j)]
@@ -77,18 +81,17 @@ def newton_step(q: Programme, size: int) -> None:
 def solve(q: Programme, plan: Array, size: int, rows: int, most_steps: int) -> None:
     """For the first `size` unknowns. Each step goes as far as the first bound or limit."""
     blocked = False
+    for r in range(rows):
+        q.side[r] = 0
     for number in range(most_steps):
         released, length, blocker, way = number == 0, 1.0, -1, 0.0
-        for i in range(packed(size, 0)):
-            q.factor[i] = q.hessian[i]
+        for r in range(0 if blocked else rows):
+            now = 1.0 if q.above[r] < ON_LIMIT else -1.0 if q.below[r] > -ON_LIMIT else 0.0
+            if now != q.side[r]:
+                change_side(q, r, now, size)
+                released = True
         for i in range(size):
             q.step[i] = -q.slope[i]
-        for r in range(rows):
-            if not blocked:
-                side = 1.0 if q.above[r] < ON_LIMIT else -1.0 if q.below[r] > -ON_LIMIT else 0.0
-                released, q.side[r] = released or side != q.side[r], side
-            if q.side[r]:
-                add_row(q, r, q.above[r] if q.side[r] > 0 else q.below[r], size)
         for i in range(0 if blocked else size):
             stays = room(q, plan, i, q.step[i]) <= ON_BOUND
             released, q.held[i] = released or (q.held[i] != 0 and not stays), stays
@@ -114,6 +117,6 @@ def solve(q: Programme, plan: Array, size: int, rows: int, most_steps: int) -> N
             q.below[r], q.above[r] = q.below[r] - moved, q.above[r] - moved
         blocked = blocker >= 0
         if blocker >= size:
-            q.side[blocker - size] = way
+            change_side(q, blocker - size, way, size)
         elif blocked:
             q.held[blocker] = 1

@@ -12,6 +12,7 @@ HELPER int stage_of(int time) { return time + 1 < STAGES ? time + 1 : STAGES - 1
 /* Move the path from this step to the next. Between linearisations, the law is straight. */
 static void follow(const PREFIX_state *state, int scenario, int time, scratch *s, work *w)
 {
+    float change[READINGS];
     EACH(i, UNCERTAIN) s->values[i] = w->path[i] = time ? w->path[i] : state->x[i];
     EACH(tap, TAPS) {
         int which = INDEX(tap_input, tap), when = time - INDEX(tap_delay, tap);
@@ -25,11 +26,9 @@ static void follow(const PREFIX_state *state, int scenario, int time, scratch *s
         law(scenario, s);
         memcpy(w->about, s->values, sizeof w->about);
     }
-    EACH(k, READINGS) {
-        float change = s->change[k] + w->load[k];
-        EACH(i, VALUES) change += s->slopes[k][i] * (s->values[i] - w->about[i]);
-        w->earlier_pace[k] = w->pace[k], w->pace[k] = change;
-    }
+    EACH(k, READINGS) change[k] = s->change[k] + w->load[k];
+    EACH(i, VALUES) EACH(k, READINGS) change[k] += s->slopes[k][i] * (s->values[i] - w->about[i]);
+    EACH(k, READINGS) w->earlier_pace[k] = w->pace[k], w->pace[k] = change[k];
     step_uncertain(w->path, w->pace, s);
 }
 

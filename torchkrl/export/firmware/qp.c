@@ -21,7 +21,7 @@ typedef struct {
 
 HELPER int packed(int i, int j) { return i > j ? i * (i + 1) / 2 + j : j * (j + 1) / 2 + i; }
 
-static APART void add_outer(float *matrix, const float *vector, float weight, int count)
+static void add_outer(float *matrix, const float *vector, float weight, int count)
 {
     EACH(i, count) {
         float scaled = weight * vector[i];
@@ -33,6 +33,14 @@ static void clear(programme *q)
 {
     memset(q->hessian, 0, sizeof q->hessian);
     memset(q->slope, 0, sizeof q->slope);
+}
+
+/* Of a row of responses times `scale`: `weight` times its square, and `pull` times itself. */
+static APART void add_square(programme *q, const float *row, float scale, float weight, float pull, int known)
+{
+    float entries[UNKNOWNS];
+    EACH(i, known) entries[i] = scale * ENTRY(row, i), q->slope[i] += pull * entries[i];
+    add_outer(q->hessian, entries, weight, known);
 }
 
 static float row_times(const programme *q, int r, const float *step)
@@ -48,11 +56,8 @@ static float row_times(const programme *q, int r, const float *step)
 static APART void change_side(programme *q, int r, signed char *side, int now)
 {
     int sample = r / SOME(LIMITED), was = side[r];
-    const float *row = ROW(q, r % SOME(LIMITED), sample);
     float pull = (float)((was > 0) - (now > 0)) * q->above[r] + (float)((was < 0) - (now < 0)) * q->below[r];
-    float entries[UNKNOWNS];
-    EACH(i, KNOWN(sample)) entries[i] = AT(limit_scales, r) * ENTRY(row, i), q->slope[i] += pull * entries[i];
-    add_outer(q->hessian, entries, (float)(!was - !now), KNOWN(sample));
+    add_square(q, ROW(q, r % SOME(LIMITED), sample), AT(limit_scales, r), (float)(!was - !now), pull, KNOWN(sample));
     side[r] = (signed char)now;
 }
 

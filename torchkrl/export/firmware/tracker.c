@@ -36,9 +36,10 @@ static void add_sample(const PREFIX_state *state, int sample, const float *direc
         int k = INDEX(outputs, i);
         float error = w->path[k] - target(state->x, w, sample, k, asked_for(state, stage, i));
         float scale = 1 / AT(spread, k), price = AT(error_weights, stage * READINGS + k);
-        price *= softened(error * scale / SMALL_ERROR) * AT(sample_weights, sample) * scale * scale;
-        add_scaled(q->slope, directions + k * UNKNOWNS, price * error, known);
-        add_outer(q->hessian, directions + k * UNKNOWNS, price, known);
+        const float *row = TABULATED ? responses + RESPONSE(k, sample) : directions + k * UNKNOWNS;
+        error *= scale;
+        price *= softened(error / SMALL_ERROR) * AT(sample_weights, sample);
+        add_square(q, row, scale, price, price * error, known);
     }
     EACH(j, LIMITED) {
         int k = INDEX(limited, j), r = sample * LIMITED + j;
@@ -53,7 +54,7 @@ static void add_sample(const PREFIX_state *state, int sample, const float *direc
 /* Follow the plan with its derivatives, and add each sample to the programme. */
 static APART void condense(const PREFIX_state *state, work *w, programme *q)
 {
-    float directions[(TABULATED ? READINGS : UNCERTAIN) * UNKNOWNS] = {0};
+    float directions[TABULATED ? 1 : UNCERTAIN * UNKNOWNS] = {0};
     int sample = 0;
     scratch s;
     EACH(time, HORIZON) {
@@ -69,9 +70,7 @@ static APART void condense(const PREFIX_state *state, work *w, programme *q)
         EACH(i, LAGS) if (w->entry[i] >= 0)
             directions[(MEASURED + i) * UNKNOWNS + w->entry[i]] += (1 - AT(poles, i)) * action_range(i);
 #endif
-        if (time != INDEX(sample_times, sample)) continue;
-        EACH(k, TABULATED ? READINGS : 0) EACH(i, known) directions[k * UNKNOWNS + i] = AT(responses, RESPONSE(k, sample) + i);
-        add_sample(state, sample++, directions, known, w, q);
+        if (time == INDEX(sample_times, sample)) add_sample(state, sample++, directions, known, w, q);
     }
 }
 

@@ -43,7 +43,7 @@ static APART void add_square(programme *q, const float *row, float scale, float 
     add_outer(q->hessian, entries, weight, known);
 }
 
-static float row_times(const programme *q, int r, const float *step)
+static APART float row_times(const programme *q, int r, const float *step)
 {
     int sample = r / SOME(LIMITED);
     const float *row = ROW(q, r % SOME(LIMITED), sample);
@@ -68,7 +68,7 @@ static float room(const programme *q, const float *plan, int i, float way)
 }
 
 /* From minus the gradient in `step`, in the unknowns that are not held, by L D L'. */
-static void newton_step(const float *hessian, float *step, const signed char *held, int size)
+static APART void newton_step(const float *hessian, float *step, const signed char *held, int size)
 {
     float factor[TRIANGLE], *row = factor;
     for (int i = 0; i < size; row += ++i, hessian += i) {
@@ -91,7 +91,7 @@ static void newton_step(const float *hessian, float *step, const signed char *he
 /* For the first `size` unknowns. Each step goes as far as the first bound or limit. */
 static APART void solve(programme *q, float *plan, int size, int rows)
 {
-    float step[UNKNOWNS];
+    float step[UNKNOWNS], rates[SOME(ROWS)];
     signed char held[UNKNOWNS] = {0}, side[SOME(ROWS)] = {0};
     int blocked = 0;
     EACH(number, NEWTON_STEPS) {
@@ -116,7 +116,8 @@ static APART void solve(programme *q, float *plan, int size, int rows)
             if (gap < fabsf(step[i]) * length) length = gap / fabsf(step[i]), blocker = i;
         }
         EACH(r, LIMITED ? rows : 0) {
-            float rate = side[r] ? 0 : row_times(q, r, step);
+            float rate = rates[r] = row_times(q, r, step);
+            if (side[r]) continue;
             float gap = clamp(rate > 0 ? q->above[r] : -q->below[r], 0, FAR);
             if (gap < fabsf(rate) * length) length = gap / fabsf(rate), blocker = size + r, way = rate > 0 ? 1 : -1;
         }
@@ -126,10 +127,7 @@ static APART void solve(programme *q, float *plan, int size, int rows)
             add_scaled(q->slope, entry, step[i], i);
             entry += i + 1;
         }
-        EACH(r, LIMITED ? rows : 0) {
-            float moved = row_times(q, r, step);
-            q->below[r] -= moved, q->above[r] -= moved;
-        }
+        EACH(r, LIMITED ? rows : 0) q->below[r] -= length * rates[r], q->above[r] -= length * rates[r];
         blocked = blocker >= 0;
         if (LIMITED && blocker >= size) change_side(q, blocker - size, side, way);
         else if (blocked) held[blocker] = 1;

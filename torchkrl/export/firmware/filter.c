@@ -4,8 +4,18 @@
 #define LOWER(i, j) ((i) * ((i) + 1) / 2 + (j))
 #define EITHER(i, j) ((i) > (j) ? LOWER(i, j) : LOWER(j, i))
 
+/* What runs once or twice in a step is built for size. GCC extends that to all that runs with it,
+ * so the inner loops are marked as well. */
+#ifdef __GNUC__
+#define SELDOM __attribute__((cold))
+#define OFTEN __attribute__((hot))
+#else
+#define SELDOM
+#define OFTEN
+#endif
+
 /* One step on, under the action in force. */
-static APART void predict(PREFIX_state *state)
+static APART SELDOM void predict(PREFIX_state *state)
 {
     float *x = state->x, p[BELIEF * BELIEF], forcing[READINGS * BELIEF];
     scratch s;
@@ -41,7 +51,7 @@ static APART void predict(PREFIX_state *state)
 
 #if LOADS
 /* Move to any reading that has jumped. No load does that, so the plant goes on as it did. */
-static APART void rebase(PREFIX_state *state, const float *seen)
+static APART SELDOM void rebase(PREFIX_state *state, const float *seen)
 {
     int jumped = 0;
     scratch s;
@@ -63,7 +73,7 @@ HELPER float variance_of(const PREFIX_state *state, int k)
 }
 
 /* The sensors' errors are independent, so the readings are taken in one at a time. */
-static APART void correct(PREFIX_state *state, const float *seen)
+static APART SELDOM void correct(PREFIX_state *state, const float *seen)
 {
     float *p = state->covariance, column[BELIEF];
     EACH(k, READINGS) {

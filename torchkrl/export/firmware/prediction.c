@@ -10,7 +10,7 @@ typedef struct {
 HELPER int stage_of(int time) { return time + 1 < STAGES ? time + 1 : STAGES - 1; }
 
 /* Move the path from this step to the next. Between linearisations, the law is straight. */
-static void follow(const PREFIX_state *state, int scenario, int time, scratch *s, work *w)
+static OFTEN void follow(const PREFIX_state *state, int scenario, int time, scratch *s, work *w)
 {
     float change[READINGS];
     EACH(i, UNCERTAIN) s->values[i] = w->path[i] = time ? w->path[i] : state->x[i];

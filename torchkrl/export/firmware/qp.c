@@ -21,7 +21,7 @@ typedef struct {
 
 HELPER int packed(int i, int j) { return i > j ? i * (i + 1) / 2 + j : j * (j + 1) / 2 + i; }
 
-static void add_outer(float *matrix, const float *vector, float weight, int count)
+static OFTEN void add_outer(float *matrix, const float *vector, float weight, int count)
 {
     EACH(i, count) {
         float scaled = weight * vector[i];
@@ -36,14 +36,14 @@ static void clear(programme *q)
 }
 
 /* Of a row of responses times `scale`: `weight` times its square, and `pull` times itself. */
-static APART void add_square(programme *q, const float *row, float scale, float weight, float pull, int known)
+static APART OFTEN void add_square(programme *q, const float *row, float scale, float weight, float pull, int known)
 {
     float entries[UNKNOWNS];
     EACH(i, known) entries[i] = scale * ENTRY(row, i), q->slope[i] += pull * entries[i];
     add_outer(q->hessian, entries, weight, known);
 }
 
-static APART float row_times(const programme *q, int r, const float *step)
+static APART OFTEN float row_times(const programme *q, int r, const float *step)
 {
     int sample = r / SOME(LIMITED);
     const float *row = ROW(q, r % SOME(LIMITED), sample);
@@ -68,7 +68,7 @@ static float room(const programme *q, const float *plan, int i, float way)
 }
 
 /* From minus the gradient in `step`, in the unknowns that are not held, by L D L'. */
-static APART void newton_step(const float *hessian, float *step, const signed char *held, int size)
+static APART OFTEN void newton_step(const float *hessian, float *step, const signed char *held, int size)
 {
     float factor[TRIANGLE], *row = factor;
     for (int i = 0; i < size; row += ++i, hessian += i) {

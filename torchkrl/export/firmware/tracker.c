@@ -75,7 +75,7 @@ static APART void condense(const PREFIX_state *state, work *w, programme *q)
 }
 
 /* The cost of the moves, with penalties on later ones that are too large, and on opposition. */
-static APART void add_moves(const float *plan, const work *w, programme *q)
+static APART SELDOM void add_moves(const float *plan, const work *w, programme *q)
 {
     EACH(i, UNKNOWNS) {
         int own = i % EFFECTS, block = i / EFFECTS;
@@ -95,7 +95,7 @@ static APART void add_moves(const float *plan, const work *w, programme *q)
 }
 
 /* The shares that come nearest to holding these readings. */
-static APART void find_holding(const float *seen, float *shares, scratch *s)
+static APART SELDOM void find_holding(const float *seen, float *shares, scratch *s)
 {
     programme q;
     EACH(i, EFFECTS) {
@@ -134,7 +134,7 @@ static void take_over(PREFIX_state *state, const float *seen, scratch *s)
 }
 
 /* Shift the last plan by a step, and bound its first move. */
-static APART void prepare(PREFIX_state *state, work *w, programme *q)
+static APART SELDOM void prepare(PREFIX_state *state, work *w, programme *q)
 {
     float preferred[EFFECTS], slope;
     EACH(i, UNKNOWNS) {
@@ -155,7 +155,7 @@ static APART void prepare(PREFIX_state *state, work *w, programme *q)
 }
 
 /* The plan's first actions. One with levels follows its command in the mean. */
-static APART void carry_out(PREFIX_state *state)
+static APART SELDOM void carry_out(PREFIX_state *state)
 {
     float slope;
     EACH(i, EFFECTS) {
@@ -171,7 +171,7 @@ static APART void carry_out(PREFIX_state *state)
 }
 
 /* Whether a setpoint is in a limit's margin, or the plan ends stuck and too slow to arrive. */
-static APART int is_unreachable(const PREFIX_state *state, const work *w)
+static APART SELDOM int is_unreachable(const PREFIX_state *state, const work *w)
 {
     int stage = stage_of(HORIZON - 1), stuck = OUTPUTS_OUTNUMBER, unreachable = 0;
     EACH(i, EFFECTS) stuck |= fabsf(state->plan[UNKNOWNS - EFFECTS + i] - 0.5f) > 0.499f;

@@ -14,6 +14,9 @@ static OFTEN void follow(const PREFIX_state *state, int scenario, int time, scra
 {
     float change[READINGS];
     EACH(i, UNCERTAIN) s->values[i] = w->path[i] = time ? w->path[i] : state->x[i];
+#if defined __GNUC__ && __GNUC__ >= 8 && TAPS <= 8
+#pragma GCC unroll 8 /* The taps' tables then fold into the code. */
+#endif
     EACH(tap, TAPS) {
         int which = INDEX(tap_input, tap), when = time - INDEX(tap_delay, tap);
         w->entry[tap] = when >= 0 && which < EFFECTS ? INDEX(block_of, when) * EFFECTS + which : -1;

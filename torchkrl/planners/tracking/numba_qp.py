@@ -33,6 +33,13 @@ def clear(q: Programme) -> None:
 
 
 @leaf
+def add_square(q: Programme, rows: Array, at: int, weight: float, pull: float, known: int) -> None:
+    """Of the row that starts at `at`: `weight` times its square, and `pull` times itself."""
+    add_scaled(q.slope, 0, rows, at, pull, known)
+    add_outer(q.hessian, rows, at, weight, known)
+
+
+@leaf
 def row_times(q: Programme, r: int, size: int) -> float:
     return product(q.rows, r * size, q.step, 0, size)
 
@@ -43,8 +50,7 @@ def change_side(q: Programme, r: int, now: float, size: int) -> None:
     for side, sign in ((q.side[r], -1.0), (now, 1.0)):
         if side:
             limit = q.above[r] if side > 0 else q.below[r]
-            add_scaled(q.slope, 0, q.rows, r * size, -sign * limit, size)
-            add_outer(q.hessian, q.rows, r * size, sign, size)
+            add_square(q, q.rows, r * size, sign, -sign * limit, size)
     q.side[r] = now
 
 

@@ -33,7 +33,7 @@ from torchkrl.planners.tracking.numba_prediction import (
     stage_of,
     tightened,
 )
-from torchkrl.planners.tracking.numba_qp import add_outer, clear, packed, solve
+from torchkrl.planners.tracking.numba_qp import add_outer, add_square, clear, packed, solve
 from torchkrl.planners.tracking.numba_redundancy import is_opposed, move_towards
 from torchkrl.planners.tracking.tables import Memory, Problem, Programme, Work
 
@@ -94,8 +94,7 @@ def add_sample(
         error = w.path[k] - target(p, x, w, sample, k, asked_for(m, p, x, memory, stage, i))
         price = p.error_weights[stage, k] * softened(error / p.spread[k] / p.small_error)
         price *= p.sample_weights[sample] / p.spread[k] ** 2
-        add_scaled(q.slope, 0, w.directions, k * size, price * error, known)
-        add_outer(q.hessian, w.directions, k * size, price, known)
+        add_square(q, w.directions, k * size, price, price * error, known)
     for j in range(len(p.limited)):
         k, r, scale = p.limited[j], sample * len(p.limited) + j, p.limit_scales[sample, j]
         low, high = tightened(p, w, stage, k, x[k], w.variance[r])

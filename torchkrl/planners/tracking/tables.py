@@ -90,6 +90,7 @@ class Programme(NamedTuple):
     outside `below` to `above`, for the change d of a plan that stays within `least` and `most`.
 
     `hessian` is its lower triangle, row by row. `rows` is flat. The rest is scratch space.
+    Solving uses up `hessian`, `slope`, `below` and `above`.
     """
 
     hessian: Array

@@ -28,11 +28,11 @@ CODE_BYTES = {
     "qp": 1400,
     "prediction": 500,
     "redundancy": 0,
-    "tracker": 3400,
+    "tracker": 2900,
     "tracked": 250,
 }
-# And on the code that the compiler keeps only where these macros are not zero.
-OPTIONAL_BYTES = {"ANGLES": 500, "TRADES": 900, "LIMITED": 2400}
+# And on the code that the compiler keeps only where these macros are not zero, or drops there.
+OPTIONAL_BYTES = {"ANGLES": 500, "TRADES": 900, "LIMITED": 1900, "TABULATED": -600}
 
 
 def check_name(name: str) -> None:

@@ -5,7 +5,7 @@
 /* Only the first unknowns have acted by a sample, so a reading's responses to them are ragged. */
 #define KNOWN(sample) (INDEX(sample_starts, (sample) + 1) - INDEX(sample_starts, sample))
 #define RESPONSE(reading, sample) ((reading) * RESPONSES + INDEX(sample_starts, sample))
-/* With TABULATED they are the same for every plan, and are in flash. */
+/* A linear law's are the same for every plan. If TABULATED, they are in flash. */
 #define ROW(q, j, sample) (TABULATED ? responses + RESPONSE(INDEX(limited, j), sample) : (q)->rows + RESPONSE(j, sample))
 #define ENTRY(row, i) (TABULATED ? AT(row, i) : (row)[i])
 #define ON_BOUND 1e-6f

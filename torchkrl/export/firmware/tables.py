@@ -119,7 +119,7 @@ def add_tracker(program: Program, tracker: Tracker) -> None:
     programme = triangle + 3 * unknowns + (0 if tabulated else limited * responses) + 2 * rows + 3
     work = 4 * law.readings + 2 * values + 2 * law.effects + rows + 1
     directions = 0 if tabulated else law.uncertain
-    deepest = max((directions + law.readings) * unknowns, triangle + 3 * unknowns + rows // 4)
+    deepest = max((directions + law.readings) * unknowns, triangle + 2 * unknowns + 5 * rows // 4)
     # The filter has left the stack by then.
     predicting = _predicting_floats(law, law.uncertain + law.readings)
     program.scratch += max(programme + work + deepest - predicting, 0)

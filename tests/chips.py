@@ -93,7 +93,26 @@ class Host(Firmware):
         subprocess.run([*build, "-c", source, "-o", compiled], check=True)
         subprocess.run([compiler, "-shared", compiled, "-o", library, "-lm"], check=True)
         self.library, self.state = ctypes.CDLL(library), np.zeros(10_000)
+        self.header = Path(folder, "controller.h").read_text()
         self.reset()
+
+    def acknowledge(self):
+        self.library.controller_acknowledge(ctypes.c_void_p(self.state.ctypes.data))
+
+    def health(self):
+        """Each field of the header's structure, as a list or a number."""
+        readings, actions = int(re.search(r"load\[(\d+)\]; /", self.header)[1]), self.sizes[2]
+        fields = [
+            ("gain", "f4", (actions,)),
+            ("load", "f4", (readings,)),
+            ("dead_time_steps", "i4"),
+        ]
+        fields += [("answering", "?", (readings,)), ("following", "?", (actions,))]
+        belief = np.zeros(1, np.dtype(fields, align=True))
+        self.library.controller_health(
+            *(ctypes.c_void_p(x.ctypes.data) for x in (self.state, belief))
+        )
+        return {name: belief[name][0].tolist() for name in belief.dtype.names}
 
     def call(self, command, observation=None, setpoint=None, action=None):
         arrays = self.state, *self.floats(observation, setpoint, action)

@@ -18,7 +18,7 @@ from stored_trackers import PLANTS
 from test_memory import encoding
 
 import torchkrl
-from torchkrl import Policy, Space, Track
+from torchkrl import Policy, PolicyStatus, Space, Track
 from torchkrl.envs import Task
 from torchkrl.export.firmware.assembly import assemble
 from torchkrl.export.firmware.header import Provenance, header
@@ -34,6 +34,7 @@ from torchkrl.training.run import Run
 from torchkrl.tuning.design import untuned
 from torchkrl.tuning.envelope import rests_across
 from torchkrl.tuning.trackers import Trackers
+from torchkrl.tuning.watch import watched
 
 CPU, PACKAGE = torch.device("cpu"), Path(torchkrl.__file__).parent
 TWINS = {
@@ -43,6 +44,9 @@ TWINS = {
     "planners/tracking/numba_prediction.py": "prediction.c",
     "planners/tracking/numba_redundancy.py": "redundancy.c",
     "planners/tracking/numba_tracker.py": "tracker.c",
+    "policies/watching/numba_screening.py": "screening.c",
+    "policies/watching/numba_response.py": "response.c",
+    "policies/watching/numba_adaptation.py": "adaptation.c",
 }
 # C has the first in a file that other policies share, and needs no way in from Python.
 NUMBA_ALONE = {"nearest_option", "plan_once"}
@@ -112,7 +116,7 @@ def tangled(name):
     trades = tracker.trades[: not tracker.held.any()]
     rest = rests_across(replace(tracker, mdp=mdp, trades=trades), seen)[0]
     agent = Trackers(rest).agent(np.log([0.3, 1.0, 0.2, 0.3]))
-    agent = replace(agent, observer=Observer(space, []))
+    agent = watched(replace(agent, observer=Observer(space, [])), rest, seen, False)
     agent = on_a_chip(agent, torchkrl.Transitions(*lags.along(series), *[None] * 5), 24)
     boxes, idle = (seen.aminmax(dim=0), tracker.known.bounds(CPU)), torch.zeros(2).double()
     small = Small(ModelBased([agent], idle), {}, *boxes, (seen.mean(0)[None], idle))
@@ -133,27 +137,73 @@ def replayed(step, inputs):
     return np.array(rows, float)
 
 
-@pytest.mark.parametrize(
-    ("made", "name"),
-    [*((stored, name) for name in PLANTS), (tangled, "both free"), (tangled, "one held")],
-)
-def test_the_three_agree_step_for_step(made, name, tmp_path):
+def with_watch(small, **changes):
+    """With none if there are no changes."""
+    (agent,) = small.controller.agents
+    agent = replace(agent, watch=replace(agent.watch, **changes) if changes else None)
+    return replace(small, controller=ModelBased([agent], small.controller.idle))
+
+
+def built(small, task, folder):
     with torch.no_grad():
-        small, task, inputs = made(name)
         program = assemble(small, task)
-    source = Provenance(name, "gp_mpc", 0, "", None, "")
-    (tmp_path / "controller.h").write_text(header("controller", program, small, task, source))
-    (tmp_path / "controller.c").write_text(program.source("controller"))
-    compiled, firmware = Policy(small.controller, task, CPU), Host(tmp_path)
-    numba = replayed(lambda *x: (compiled.step(*x[:2], applied=x[2]), compiled.status), inputs)
-    in_torch = replayed(GuardedController(small.controller, task, CPU).step, inputs)
-    in_c = replayed(lambda *x: (firmware.step(*x), firmware.status), inputs)
+    source = Provenance("twin", "gp_mpc", 0, "", None, "")
+    (folder / "controller.h").write_text(header("controller", program, small, task, source))
+    (folder / "controller.c").write_text(program.source("controller"))
+    return Policy(small.controller, task, CPU), Host(folder)
+
+
+def stepping(policy):
+    return lambda *x: (policy.step(*x[:2], applied=x[2]), policy.status)
+
+
+def assert_alike(numba, other, task, tolerance):
     span = np.subtract(task.actions.high, task.actions.low)
+    misses = abs(other - numba)[:, :-1] / span
     assert (numba[:, :-1].std(0) > 0.05 * span).any()
+    assert other[:, -1].tolist() == numba[:, -1].tolist()
+    assert misses.max() < tolerance
+    assert np.quantile(misses, 0.9) < tolerance / 200
+
+
+@pytest.fixture(
+    scope="module",
+    params=[*((stored, name) for name in PLANTS), (tangled, "both free"), (tangled, "one held")],
+    ids=lambda param: param[1],
+)
+def case(request):
+    made, name = request.param
+    with torch.no_grad():
+        return made(name)
+
+
+def test_the_three_agree_step_for_step(case, tmp_path):
+    small, task, inputs = with_watch(case[0]), *case[1:]
+    compiled, firmware = built(small, task, tmp_path)
+    numba = replayed(stepping(compiled), inputs)
     assert len(set(numba[:, -1])) >= 4
+    in_torch = replayed(GuardedController(small.controller, task, CPU).step, inputs)
+    assert_alike(numba, in_torch, task, 1e-9)
     # The largest misses follow the wild reading, which leaves a float few digits for the rest.
-    for other, tolerance in ((in_torch, 1e-9), (in_c, 1e-3)):
-        misses = abs(other - numba)[:, :-1] / span
-        assert misses.max() < tolerance
-        assert np.quantile(misses, 0.9) < tolerance / 200
-        assert other[:, -1].tolist() == numba[:, -1].tolist()
+    assert_alike(numba, replayed(stepping(firmware), inputs), task, 1e-3)
+
+
+@pytest.mark.parametrize(("gain", "late"), [(2.5, 0), (0.5, 0), (1.0, 2)])
+def test_numba_and_c_watch_and_adapt_alike(case, gain, late, tmp_path):
+    """The same readings after smaller or earlier actions are those of a stronger or later plant."""
+    small, task, inputs = with_watch(case[0], adapt=True), *case[1:]
+    actions = np.array([row[2] for row in inputs])
+    actions = actions[0] + (np.roll(actions, -late, 0) - actions[0]) / gain
+    inputs = [[*row[:2], action] for row, action in zip(inputs, actions, strict=True)]
+    inputs += [[inputs[-1][0], *row[1:]] for row in inputs[:80]]  # And then the sensors freeze.
+    compiled, firmware = built(small, task, tmp_path)
+    numba = replayed(stepping(compiled), inputs)
+    assert_alike(numba, replayed(stepping(firmware), inputs), task, 1e-2)
+    assert PolicyStatus.NO_RESPONSE in numba[:, -1]
+    health = compiled.health
+    assert gain < 1 or {*health["gain"].values(), 1 + health["dead_time_steps"]} != {1}
+    for key, value in firmware.health().items():
+        own = health[key]
+        assert value == pytest.approx(
+            list(own.values()) if isinstance(own, dict) else own, 2e-3, 1e-4
+        )

@@ -3,12 +3,14 @@
 Numba would pass every field of every array as an argument, which takes it far longer to compile.
 """
 
+from itertools import pairwise
 from typing import Any
 
 from numba import types
 from numba.core import cgutils
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import infer_getattr, intrinsic, lower_getattr_generic, models, register_model
+from numba.np.arrayobj import populate_array
 
 
 class Reference(types.Type):
@@ -48,3 +50,29 @@ def by_reference(context: Any, table: Any) -> Any:
         return cgutils.alloca_once_value(builder, arguments[0])
 
     return Reference(table)(table), generate
+
+
+@intrinsic
+def parts_of(context: Any, kind: Any, row: Any, edges: Any, first: Any) -> Any:
+    """A named tuple of views of a row, whose parts lie between the `edges` from the `first` on.
+
+    It too is only for functions that count no references.
+    """
+    count = len(kind.instance_class._fields)
+    table = types.NamedUniTuple(row, count, kind.instance_class)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        whole = context.make_array(row)(context, builder, arguments[1])
+        at = builder.gep(
+            context.make_array(edges)(context, builder, arguments[2]).data, arguments[3:]
+        )
+        ends = [builder.load(cgutils.gep(builder, at, i)) for i in range(count + 1)]
+        views = []
+        for start, stop in pairwise(ends):
+            view, data = context.make_array(row)(context, builder), builder.gep(whole.data, [start])
+            size = builder.sub(stop, start)
+            populate_array(view, data, [size], whole.strides, whole.itemsize, None)
+            views.append(view._getvalue())
+        return context.make_tuple(builder, table, views)
+
+    return table(kind, row, edges, types.int64), generate

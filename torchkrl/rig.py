@@ -113,6 +113,14 @@ class Rig:
         return self._policy.status
 
     @property
+    def health(self) -> dict[str, Any]:
+        return self._policy.health
+
+    def acknowledge(self) -> None:
+        """As `Policy.acknowledge`."""
+        self._policy.acknowledge()
+
+    @property
     def summary(self) -> dict[str, Any]:
         return self._run.summary if self._run.updates else {}
 

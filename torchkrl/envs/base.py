@@ -37,6 +37,8 @@ class Tracking(NamedTuple):
     max_move: list[float]
     move_weight: float
     max_sensitivity: float
+    adapt: bool | str
+    trip: bool
 
 
 @dataclass(frozen=True)

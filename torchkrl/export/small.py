@@ -86,7 +86,7 @@ def on_a_chip(
         samples=plan[2],
         newton_steps=NEWTON_STEPS,
     )
-    return Agent(agent.observer, tracker, replace(agent.filter, model=law))
+    return replace(agent, planner=tracker, filter=replace(agent.filter, model=law))
 
 
 def _tracker(learner: Any, replica: int, most: int) -> Small:

@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from copy import copy
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -149,6 +150,12 @@ class KalmanFilter:
     def sensor(self) -> Float[Tensor, "reading"]:
         sensor = self.model.sensor.clamp(min=self.least_sensor)
         return sensor + LEAST_NOISE * self.model.typical_change.square() + 1e-100
+
+    def without(self, lost: Bool[Tensor, "reading"]) -> "KalmanFilter":
+        """One that skips these readings, since it takes their noise to have no bound."""
+        skipping = copy(self)
+        vars(skipping)["sensor"] = self.sensor * (1 + 1e100 * lost.double())
+        return skipping
 
     def covariance_of(self, variance: Float[Tensor, "reading"]) -> Float[Tensor, "reading reading"]:
         if self.correlation is None:

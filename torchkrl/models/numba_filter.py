@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from torchkrl.models.numba_model import (
+    apart,
     history,
     keep_angles,
     law_at,
@@ -12,7 +13,7 @@ from torchkrl.models.numba_model import (
     step_uncertain,
 )
 from torchkrl.models.tables import Array, Law, Noise, Scratch
-from torchkrl.numba_math import FAR, clamp, leaf, wrapped
+from torchkrl.numba_math import FAR, clamp, leaf
 
 
 class Estimate(NamedTuple):
@@ -24,15 +25,21 @@ class Estimate(NamedTuple):
 
 
 @leaf
+def add_load(m: Law, n: Noise, x: Array, load: Array, s: Scratch) -> None:
+    """To the change, which then stays within any bounds that the readings have not disproved."""
+    for k in range(m.readings):
+        low, high = n.reading_low[k] - x[k], n.reading_high[k] - x[k]
+        s.change[k] += load[k]
+        if low <= n.disproof[k] and high >= -n.disproof[k]:
+            s.change[k] = clamp(s.change[k], low, high)
+
+
+@leaf
 def predict(m: Law, n: Noise, e: Estimate, s: Scratch) -> None:
     """One step on, under `s.effect`."""
     x, p, size, disturbances = e.x, e.covariance, m.uncertain + m.readings, m.inputs - m.effects
-    law_at(m, 0, x, s)
-    for k in range(m.readings):
-        low, high = n.reading_low[k] - x[k], n.reading_high[k] - x[k]
-        s.change[k] += e.load[k]
-        if low <= n.disproof[k] and high >= -n.disproof[k]:
-            s.change[k] = clamp(s.change[k], low, high)
+    law_at(m, x, s)
+    add_load(m, n, x, e.load, s)
     step_uncertain(m, x, s.change, s)
     for i in range(m.state_size - m.uncertain - disturbances - 1, -1, -1):
         x[m.uncertain + disturbances + i] = history(m, x, s.effect, i)
@@ -55,16 +62,16 @@ def predict(m: Law, n: Noise, e: Estimate, s: Scratch) -> None:
 
 
 @leaf
-def rebase(m: Law, n: Noise, e: Estimate, seen: Array, s: Scratch) -> None:
+def rebase(m: Law, e: Estimate, seen: Array, jump: Array, s: Scratch) -> None:
     """Move to any reading that has jumped. No load does that, so the plant goes on as it did."""
     jumped = False
     for k in range(m.readings):
-        jumped |= abs(seen[k] - e.x[k]) > n.jump[k]
+        jumped |= abs(seen[k] - e.x[k]) > jump[k]
     for after in range(2 if jumped else 0):
-        law_at(m, 0, e.x, s)
+        law_at(m, e.x, s)
         for k in range(m.readings):
             e.load[k] += -s.change[k] if after else s.change[k]
-            if abs(seen[k] - e.x[k]) > n.jump[k]:
+            if abs(seen[k] - e.x[k]) > jump[k]:
                 e.x[k] = seen[k]
 
 
@@ -75,11 +82,15 @@ def variance_of(m: Law, e: Estimate, k: int) -> float:
 
 @leaf
 def correct(m: Law, n: Noise, e: Estimate, seen: Array, s: Scratch) -> None:
-    """The sensors' errors are independent, so the readings are taken in one at a time."""
+    """The sensors' errors are independent, so the readings are taken in one at a time.
+
+    What is NaN in `seen` is lost, and is left out.
+    """
     p, size, column = e.covariance, m.uncertain + m.readings, s.forcing
     for k in range(m.readings):
-        error, total = seen[k] - e.x[k], variance_of(m, e, k) + n.sensor[k]
-        error = wrapped(error) if m.is_angle[k] else error
+        if not math.isfinite(seen[k]):
+            continue
+        error, total = apart(m, k, seen[k], e.x[k]), variance_of(m, e, k) + n.sensor[k]
         for i in range(size):
             column[i] = p[i * size + k]
         for i in range(size):
@@ -94,7 +105,8 @@ def correct(m: Law, n: Noise, e: Estimate, seen: Array, s: Scratch) -> None:
                 entry = own if k in (i, j) else p[i * size + j] - gain * column[j]
                 p[i * size + j] = p[j * size + i] = entry
     for i in range(m.inputs - m.effects):
-        e.x[m.uncertain + i] = seen[m.readings + i]
+        if math.isfinite(seen[m.readings + i]):
+            e.x[m.uncertain + i] = seen[m.readings + i]
     keep_angles(m, e.x)
 
 
@@ -107,7 +119,7 @@ def start(m: Law, n: Noise, e: Estimate, seen: Array, s: Scratch) -> None:
         e.covariance[i] = 0
     for i in range(m.uncertain):
         e.covariance[i * (size + 1)] = n.start_variance[i]
-    law_at(m, 0, e.x, s)
+    law_at(m, e.x, s)
     for k in range(m.readings):
         e.load[k] = -s.change[k]
         e.covariance[(m.uncertain + k) * (size + 1)] = s.change[k] ** 2 + n.start_load_variance[k]

@@ -38,6 +38,12 @@ def effects_of(m: Law, action: Array, effect: Array) -> None:
 
 
 @leaf
+def felt(s: Scratch, i: int, effect: float) -> float:
+    """An effect under the corrected gain."""
+    return effect + s.surplus[i] * (effect - s.pivot[i])
+
+
+@leaf
 def history(m: Law, x: Array, effect: Array, i: int) -> float:
     """Entry i of the inputs now and before."""
     return effect[i] if i < m.effects else x[m.uncertain + i - m.effects]
@@ -83,14 +89,23 @@ def law(m: Law, scenario: int, s: Scratch) -> None:
 
 
 @leaf
-def law_at(m: Law, scenario: int, x: Array, s: Scratch) -> None:
+def read_taps(m: Law, x: Array, back: int, corrected: bool, s: Scratch) -> None:
+    """As they were so many steps `back`, with or without the corrections to the model."""
+    for tap in range(len(m.tap_input)):
+        which = m.tap_input[tap]
+        own = corrected and which < m.effects
+        row = m.tap_delay[tap] + back + (s.late[0] if own else 0)
+        value = history(m, x, s.effect, row * m.inputs + which)
+        s.values[m.uncertain + tap] = felt(s, which, value) if own else value
+
+
+@leaf
+def law_at(m: Law, x: Array, s: Scratch) -> None:
     """In the state x, under `s.effect`."""
     for i in range(m.uncertain):
         s.values[i] = x[i]
-    for tap in range(len(m.tap_input)):
-        entry = m.tap_delay[tap] * m.inputs + m.tap_input[tap]
-        s.values[m.uncertain + tap] = history(m, x, s.effect, entry)
-    law(m, scenario, s)
+    read_taps(m, x, 0, True, s)
+    law(m, 0, s)
 
 
 @leaf
@@ -100,7 +115,10 @@ def law_at_rest(m: Law, scenario: int, readings: Array, disturbances: Array, s: 
         s.values[i] = readings[i] if i < m.readings else 0.0
     for i in range(m.measured, len(s.values)):
         which = i - m.measured if i < m.uncertain else m.tap_input[i - m.uncertain]
-        s.values[i] = s.effect[which] if which < m.effects else disturbances[which - m.effects]
+        if which < m.effects:
+            s.values[i] = felt(s, which, s.effect[which])
+        else:
+            s.values[i] = disturbances[which - m.effects]
     law(m, scenario, s)
 
 
@@ -136,6 +154,12 @@ def step_directions(m: Law, x: Array, stride: int, count: int, s: Scratch) -> No
         for i in range(m.uncertain):
             add_scaled(s.forcing, k * stride, x, i * stride, s.slopes[k, i], count)
     shift(m, x, stride, count, s.forcing)
+
+
+@leaf
+def apart(m: Law, k: int, one: float, other: float) -> float:
+    """The difference of two values of reading k. An angle's is the short way round."""
+    return wrapped(one - other) if m.is_angle[k] else one - other
 
 
 @leaf

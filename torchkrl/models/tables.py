@@ -76,7 +76,11 @@ class Noise(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """What the law reads and writes. In C these are on the stack."""
+    """What the law reads and writes. In C these are on the stack.
+
+    The last three correct the model, and in C are in the state. Each effect counts 1 + `surplus`
+    times as far from its `pivot`, and comes `late` steps later.
+    """
 
     values: Array
     change: Array
@@ -85,13 +89,17 @@ class Scratch(NamedTuple):
     z: Array
     terms: Array
     forcing: Array  # [reading, direction], flat.
+    surplus: Array
+    pivot: Array
+    late: Array
 
     @classmethod
     def of(cls, law: Law, directions: int) -> "Scratch":
         """For so many directions in the state at once."""
         values, forcing = law.uncertain + len(law.tap_input), law.readings * directions
         sizes = values, law.readings, (law.readings, values), law.effects, *law.law_centres.shape
-        return cls._make(np.zeros(size) for size in [*sizes, forcing])
+        floats = map(np.zeros, [*sizes, forcing, law.effects, law.effects])
+        return cls._make([*floats, np.zeros(1, np.int64)])
 
 
 def lowest_effects(model: LearnedDynamics) -> Float[Tensor, "action"]:

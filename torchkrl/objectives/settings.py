@@ -136,6 +136,9 @@ class Track(ObjectiveSettings):
         max_move: the most that each action may change in a step.
         move_weight: above 1 the controller is calmer, and below 1 faster.
         max_sensitivity: the peak of the loop's sensitivity that tuning allows.
+        adapt: whether the controller corrects its model's gains and dead time while it runs. With
+            "gentler" it makes only the corrections that calm it.
+        trip: whether `NO_RESPONSE` gives the safe action until it is acknowledged.
     """
 
     name = "track"
@@ -145,11 +148,19 @@ class Track(ObjectiveSettings):
     max_move: Any = None
     move_weight: float = 1.0
     max_sensitivity: float = 2.0
+    adapt: bool | str = "gentler"
+    trip: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_number("objective.move_weight", self.move_weight, "(0, inf)")
         check_number("objective.max_sensitivity", self.max_sensitivity, "(1, inf)")
+        if not (isinstance(self.adapt, bool) or self.adapt == "gentler"):
+            raise InputError(f"objective.adapt must be true, false or gentler, not {self.adapt!r}.")
+        if not isinstance(self.trip, bool):
+            raise InputError(f"objective.trip must be true or false, not {self.trip!r}.")
+        if self.trip and self.safe_action is None:
+            raise InputError("objective.trip needs an objective.safe_action to trip to.")
 
     def _outputs(self, task: Task) -> list[int]:
         everything = range(task.observations.size - task.disturbances)
@@ -181,5 +192,5 @@ class Track(ObjectiveSettings):
                     "can take any value between them, set env.continuous=true."
                 )
         knobs = float(self.move_weight), float(self.max_sensitivity)
-        tracking = Tracking(outputs, setpoint, weights, moves, *knobs)
+        tracking = Tracking(outputs, setpoint, weights, moves, *knobs, self.adapt, self.trip)
         return replace(super().applied_to(task), tracking=tracking)

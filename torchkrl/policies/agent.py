@@ -8,6 +8,7 @@ from torchkrl.dynamics import Controls, Numbers, States
 from torchkrl.models.kalman import Belief, Filtered, KalmanFilter
 from torchkrl.models.observer import Observations, Observer
 from torchkrl.planners.base import Planner, PlannerState
+from torchkrl.policies.watching.watch import Watch
 from torchkrl.records import record
 
 Memory = Float[Tensor, "point entry"]
@@ -18,12 +19,14 @@ class Agent:
     """With a `filter`, states are estimated from all readings so far.
 
     The memory then begins with whether an episode is under way, the last actions' encoded effects,
-    and the belief. The rest of it is the planner's state.
+    and the belief. The rest of it is the planner's state. A tracker's `watch` acts only in
+    `CompiledTracker`.
     """
 
     observer: Observer
     planner: Planner
     filter: KalmanFilter | None = None
+    watch: Watch | None = None
 
     def states(self, observations: Observations, effects: Controls | None = None) -> States:
         """As if the plant had long been at these readings, under these or typical effects."""
@@ -57,15 +60,21 @@ class Agent:
         belief = self.filter.start(states, effects).flattened()
         return torch.cat([0 * effects[:, :1], effects, belief, plan], 1)
 
-    def observed(self, observations: Observations, memory: Memory) -> tuple[Filtered, Memory]:
+    def observed(
+        self, observations: Observations, memory: Memory, measured: Observations | None = None
+    ) -> tuple[Filtered, Memory]:
         """What the filter finds, and the memory with these readings taken in.
 
-        It starts anew at an episode's first step, and if its belief has left the numbers.
+        It starts anew at an episode's first step, and if its belief has left the numbers. It
+        skips the readings that are no numbers in `measured`.
         """
         kalman, planner = self.filter, self.planner
         assert kalman is not None
         begun, effects, belief, plan = self._parts(memory)
         near = planner.clamped(self.states(observations, effects))
+        if measured is not None:
+            lost = self.observer.states(measured.where(measured.isfinite(), torch.nan)).isnan()
+            kalman = kalman.without(lost.any(0)[: kalman.model.readings])
         later = kalman.update(belief, effects, kalman.model.seen(near))
         running = (begun > 0) & later.flattened().isfinite().all(1, keepdim=True)
         held, started = planner.take_over(near, effects, plan)
@@ -79,10 +88,12 @@ class Agent:
         _, effects, belief, _ = self._parts(memory)
         return kalman.filtered(belief, effects), memory
 
-    def advance(self, observations: Observations, memory: Memory) -> tuple[Controls, Memory]:
+    def advance(
+        self, observations: Observations, memory: Memory, measured: Observations | None = None
+    ) -> tuple[Controls, Memory]:
         if self.filter is None:
             return self.planner.act(self.states(observations), memory)
-        filtered, memory = self.observed(observations, memory)
+        filtered, memory = self.observed(observations, memory, measured)
         actions, plan = self.planner.decide(filtered, self.plan(memory))
         return actions, self._with_actions(self._with_plan(memory, plan), actions)
 

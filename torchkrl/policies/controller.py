@@ -35,6 +35,12 @@ class Controller(nn.Module, ABC):
     def advance(self, observations: Observations, state: State) -> tuple[Chosen, State]:
         return self(observations), state
 
+    def bridged(
+        self, observations: Observations, state: State, measured: Observations
+    ) -> tuple[Chosen, State]:
+        """`advance` on observations that are predictions wherever `measured` is no number."""
+        return self.advance(observations, state)
+
     def stepper(self) -> Callable[..., Chosen]:
         """A function of observations that keeps the state, and resets it where `starting`."""
         state = None

@@ -44,7 +44,7 @@ class GuardedController:
             if self._state is not None:
                 self._state = self.controller.applied(self._state, self._action)
         whole = self._bridge(seen)
-        if whole is not None and self._act(whole):
+        if whole is not None and self._act(whole, seen):
             status = self._status(seen, whole)
         else:
             status, self._state, safe = PolicyStatus.NO_READING, None, self.task.safe_action
@@ -64,7 +64,7 @@ class GuardedController:
         whole = seen if expected is None else seen.where(seen.isfinite(), expected)
         return whole if whole.isfinite().all() else None
 
-    def _act(self, seen: Tensor) -> bool:
+    def _act(self, seen: Tensor, measured: Tensor) -> bool:
         """Choose the next action. False if the readings are so large that it is no number."""
         controller, state = self.controller, self._state
         if state is None:
@@ -74,7 +74,10 @@ class GuardedController:
             self._setpoint = seen[..., goal.outputs]  # Here, so that it outlives lost readings.
         if self._setpoint is not None:
             state = controller.aimed(state, self._setpoint)
-        action, state = controller.advance(seen, state)
+        if self._bridged:
+            action, state = controller.bridged(seen, state, measured)
+        else:
+            action, state = controller.advance(seen, state)
         if not action.isfinite().all():
             return False
         self._seen, self._action, self._state = seen, action, state

@@ -29,10 +29,18 @@ class ModelBased(Controller):
         size = max(state.shape[1] for state in each)
         return torch.stack([pad(state, (0, size - state.shape[1])) for state in each])
 
-    def advance(self, observations: Observations, state: State) -> tuple[Chosen, State]:
-        idle = zip(self.idle.expand(*observations.shape[:2], -1), state, strict=True)
-        actions, states = zip(*self._each("advance", idle, observations, state), strict=True)
+    def _advanced(self, observations: Observations, *more: Tensor) -> tuple[Chosen, State]:
+        idle = zip(self.idle.expand(*observations.shape[:2], -1), more[0], strict=True)
+        actions, states = zip(*self._each("advance", idle, observations, *more), strict=True)
         return torch.stack(actions), torch.stack(states)
+
+    def advance(self, observations: Observations, state: State) -> tuple[Chosen, State]:
+        return self._advanced(observations, state)
+
+    def bridged(
+        self, observations: Observations, state: State, measured: Observations
+    ) -> tuple[Chosen, State]:
+        return self._advanced(observations, state, measured)
 
     def applied(self, state: State, actions: Chosen) -> State:
         return torch.stack(self._each("applied", state, state, actions))

@@ -1,11 +1,13 @@
-"""A tracker's whole step, compiled: guard, filter and plan. Its twin is export/firmware/shell.c.
+"""A tracker's whole step, compiled: guard, watch, filter and plan.
 
-`guard.py` and `agent.py` do the same in torch, for any controller.
+Its twins are shell.c and tracked.c in export/firmware. `guard.py` and `agent.py` do the same in
+torch for any controller, but for the watching.
 """
 
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 from numba import typeof
@@ -14,6 +16,10 @@ import torchkrl.models.numba_filter as numba_filter
 import torchkrl.planners.tracking.numba_tracker as numba_tracker
 import torchkrl.policies.status as status
 import torchkrl.policies.tables as tables
+import torchkrl.policies.watching.numba_adaptation as numba_adaptation
+import torchkrl.policies.watching.numba_response as numba_response
+import torchkrl.policies.watching.numba_screening as numba_screening
+import torchkrl.policies.watching.tables as watching_tables
 from torchkrl.models.numba_filter import (
     Estimate,
     correct,
@@ -23,25 +29,28 @@ from torchkrl.models.numba_filter import (
     start,
     variance_of,
 )
-from torchkrl.models.numba_model import effects_of, keep_angles
+from torchkrl.models.numba_model import apart, effects_of, keep_angles
 from torchkrl.models.tables import Array, Law, Noise, Scratch
 from torchkrl.numba_cache import cached
 from torchkrl.numba_math import FAR, clamp, leaf, pasted, uncounted, wrapped
-from torchkrl.numba_reference import by_reference
+from torchkrl.numba_reference import by_reference, parts_of
 from torchkrl.planners.tracking.numba_tracker import decide, nearest_option, take_over
 from torchkrl.planners.tracking.tables import Memory, Problem, Programme, Work
 from torchkrl.policies.status import PolicyStatus
 from torchkrl.policies.tables import Guard, Progress
+from torchkrl.policies.watching.numba_adaptation import adapt, add_evidence, start_fit
+from torchkrl.policies.watching.numba_response import (
+    check_actuator,
+    check_readings,
+    has_no_response,
+    is_silent,
+    start_free_run,
+)
+from torchkrl.policies.watching.numba_screening import count_jumps, drop_spikes, is_impossible
+from torchkrl.policies.watching.tables import Findings, Fitting, Thresholds
 
-
-@leaf
-def state_in(row: Array, at: Array) -> tuple[Memory, Estimate, Progress]:
-    """Views of a row of numbers, whose parts begin at these entries."""
-    flags = row[at[0] : at[1]], row[at[1] : at[2]], row[at[2] : at[3]]
-    actions = row[at[3] : at[4]], row[at[4] : at[5]], row[at[5] : at[6]], row[at[6] : at[7]]
-    memory = Memory(*flags, *actions, row[at[7] : at[8]], row[at[8] : at[9]])
-    estimate = Estimate(row[at[9] : at[10]], row[at[10] : at[11]], row[at[11] : at[12]])
-    return memory, estimate, Progress(row[at[12] : at[13]], row[at[13] : at[14]])
+# Where the `Estimate`, `Progress` and `Findings` begin among the parts of a row of state.
+FIRST_PARTS = tuple(accumulate(len(kind._fields) for kind in (Memory, Estimate, Progress)))
 
 
 @leaf
@@ -51,13 +60,15 @@ def centred(g: Guard, i: int, value: float) -> float:
 
 
 @leaf
-def applied(m: Law, p: Problem, memory: Memory, action: Array) -> None:
+def applied(m: Law, p: Problem, v: Thresholds, memory: Memory, f: Findings, action: Array) -> None:
     for i in range(m.effects):
         if not math.isfinite(action[i]):
             return
     for i in range(m.effects):
         low, high = m.action_low[i], m.action_high[i]
         value = clamp(action[i], low, high)
+        if v.watching:
+            check_actuator(v, f, i, memory.action[i], value)
         if value != memory.action[i]:
             memory.command[i] = value
         if abs(value - memory.action[i]) > p.overridden * (high - low):
@@ -77,62 +88,156 @@ def fall_back(m: Law, p: Problem, g: Guard, memory: Memory, progress: Progress) 
     memory.action_known[0], progress.begun[0] = 1, 0
 
 
+@leaf
+def correct_model(m: Law, f: Findings, s: Scratch) -> None:
+    s.late[0] = f.used_late[0]
+    for i in range(m.effects):
+        s.surplus[i], s.pivot[i] = f.used_surplus[i], f.pivot[i]
+
+
+@leaf
+def is_far(g: Guard, i: int, value: float) -> bool:
+    return value < g.known_low[i] or value > g.known_high[i]
+
+
+@leaf
+def screen(
+    m: Law, p: Problem, g: Guard, v: Thresholds, e: Estimate, f: Findings, seen: Array, begun: bool
+) -> bool:
+    """Make impossible readings NaN, until they are believed. Returns whether there are any."""
+    jumped = count_jumps(m, v, e, f, seen, begun)
+    believed = jumped and f.jumps[0] > g.bridge
+    for k in range(m.readings):
+        believed &= not is_far(g, k, seen[k])
+    if believed:
+        f.jumps[0] = 0
+    if begun and believed:
+        f.unsettled[0] = len(p.block_of)
+        for k in range(m.readings):
+            f.residual[k] = apart(m, k, seen[k], e.x[k]) if math.isfinite(seen[k]) else 0.0
+    for k in range(m.readings if begun and jumped else 0):
+        seen[k] = math.nan if is_impossible(m, v, e, f, seen, k) else seen[k]
+    return jumped and not believed
+
+
+@leaf
+def update(
+    m: Law,
+    n: Noise,
+    p: Problem,
+    v: Thresholds,
+    memory: Memory,
+    e: Estimate,
+    f: Findings,
+    seen: Array,
+    t: Fitting,
+    s: Scratch,
+) -> None:
+    """Take the readings in. One that does not answer shows no load."""
+    if v.watching:
+        # First, since a spike may be the start of a sharp response.
+        add_evidence(m, n, v, e, f, seen, t, s)
+        drop_spikes(m, v, e, f, seen)
+        check_readings(m, n, p, v, e, memory, f, seen, s)
+    rebase(m, e, seen, v.reach if f.unsettled[0] > 0 else n.jump, s)
+    for k in range(m.readings):
+        t.load[k] = e.load[k]
+    correct(m, n, e, seen, s)
+    if v.watching:
+        for k in range(m.readings):
+            e.load[k] = t.load[k] if is_silent(v, f, k) else e.load[k]
+        adapt(m, p, v, e, memory, f, t, s)
+        correct_model(m, f, s)
+        for k in range(m.readings):
+            if math.isfinite(seen[k]):
+                f.residual[k] = apart(m, k, seen[k], e.x[k])
+        f.unsettled[0] = max(f.unsettled[0] - 1, 0.0)
+
+
+@leaf
+def start_watch(m: Law, e: Estimate, f: Findings) -> None:
+    start_fit(m, e, f)
+    for k in range(m.readings):
+        start_free_run(m, e, f, k)
+        f.residual[k] = f.surprise[k] = 0
+
+
 @pasted
 def step(
     m: Law,
     n: Noise,
     p: Problem,
     g: Guard,
+    v: Thresholds,
     memory: Memory,
     e: Estimate,
     progress: Progress,
+    f: Findings,
     observation: Array,
     setpoint: Array,
     s: Scratch,
     w: Work,
     q: Programme,
+    t: Fitting,
 ) -> PolicyStatus:
     """A setpoint of NaN leaves the last one as it is."""
-    seen, lost, far, past = w.seen, False, False, False
+    seen, begun, lost, far, past = w.seen, progress.begun[0] > 0, False, False, False
     for i in range(len(memory.setpoint) if math.isfinite(setpoint[0]) else 0):
         output = i % len(p.outputs)
         memory.setpoint[i], memory.aimed[0] = centred(g, p.outputs[output], setpoint[output]), 1
     for i in range(len(seen)):
-        lost |= not math.isfinite(observation[i])
-    progress.bridged[0] = progress.bridged[0] + 1 if lost else 0
-    if lost and (not progress.begun[0] or progress.bridged[0] > g.bridge):
-        fall_back(m, p, g, memory, progress)
-        return PolicyStatus.NO_READING
-
+        seen[i] = centred(g, i, observation[i]) if math.isfinite(observation[i]) else math.nan
+        lost |= not math.isfinite(seen[i])
+    correct_model(m, f, s)
     effects_of(m, memory.action, s.effect)
-    if progress.begun[0]:
+    if begun:
         predict(m, n, e, s)
+    if v.watching:
+        lost |= screen(m, p, g, v, e, f, seen, begun)
+    progress.bridged[0] = progress.bridged[0] + 1 if lost else 0
+    unread = lost and (not begun or progress.bridged[0] > g.bridge)
+    if unread or f.tripped[0]:
+        fall_back(m, p, g, memory, progress)
+        return PolicyStatus.NO_READING if unread else PolicyStatus.NO_RESPONSE
+
     for i in range(len(seen)):
-        seen[i] = e.x[i if i < m.readings else m.uncertain + i - m.readings]
-        if math.isfinite(observation[i]):
-            seen[i] = centred(g, i, observation[i])
+        if math.isfinite(seen[i]):
             value = wrapped(seen[i]) if g.wraps[i] else seen[i]
             past |= value < g.declared_low[i] or value > g.declared_high[i]
-        far |= seen[i] < g.known_low[i] or seen[i] > g.known_high[i]
-        seen[i] = clamp(seen[i], g.observation_low[i], g.observation_high[i])
+            far |= is_far(g, i, seen[i])
+            seen[i] = clamp(seen[i], g.observation_low[i], g.observation_high[i])
     keep_angles(m, seen)
-    if progress.begun[0]:
-        rebase(m, n, e, seen, s)
-        correct(m, n, e, seen, s)
-    if not progress.begun[0] or is_lost(m, e):
+    if begun:
+        update(m, n, p, v, memory, e, f, seen, t, s)
+    if not begun or is_lost(m, e):
+        for i in range(len(seen)):
+            seen[i] = seen[i] if math.isfinite(seen[i]) else 0.0
         take_over(m, p, seen, memory, s, w, q)
         effects_of(m, memory.action, s.effect)
+        for i in range(m.effects):
+            s.pivot[i] = f.pivot[i] = s.effect[i]
         start(m, n, e, seen, s)
         for k in range(0 if memory.action_known[0] else m.readings):
             e.load[k] = 0  # A guess shows no load.
+        if v.watching:
+            start_watch(m, e, f)
+    silent = v.watching and has_no_response(m, p, v, f)
+    if silent and v.trips:
+        f.tripped[0] = 1
+        fall_back(m, p, g, memory, progress)
+        return PolicyStatus.NO_RESPONSE
     for k in range(m.readings):
         w.estimate_variance[k] = variance_of(m, e, k)
     decide(m, p, e.x, e.load, w.estimate_variance, memory, s, w, q)
     progress.begun[0] = 1
+    if silent:
+        return PolicyStatus.NO_RESPONSE
     if past:
         return PolicyStatus.PAST_LIMIT
     if lost:
         return PolicyStatus.BRIDGED
+    if f.unsettled[0] > 0 or f.proof[0] > len(p.block_of):
+        return PolicyStatus.PLANT_CHANGED
     if far:
         return PolicyStatus.OUTSIDE_DATA
     return PolicyStatus.UNREACHABLE if memory.unreachable[0] else PolicyStatus.SOUND
@@ -143,7 +248,8 @@ def step_each(
     n: Noise,
     p: Problem,
     g: Guard,
-    layout: Array,
+    v: Thresholds,
+    edges: Array,
     rows: Array,
     observations: Array,
     setpoints: Array,
@@ -151,30 +257,35 @@ def step_each(
     s: Scratch,
     w: Work,
     q: Programme,
+    t: Fitting,
 ) -> int:
-    """For each row of state. `actions` holds those applied, or NaN, and gets the next ones.
+    """For each row of state, whose parts begin at `edges`. Returns the last row's status.
 
-    Returns the last row's status.
+    `actions` holds those applied, or NaN, and gets the next ones.
     """
     m, n, p, g = by_reference(m), by_reference(n), by_reference(p), by_reference(g)
     s, w, q, found = by_reference(s), by_reference(w), by_reference(q), PolicyStatus.SOUND
+    v, t = by_reference(v), by_reference(t)
     for point in range(len(rows)):
-        memory, estimate, progress = state_in(rows[point], layout)
-        memory, estimate = by_reference(memory), by_reference(estimate)
-        applied(m, p, memory, actions[point])
-        found = step(
-            m, n, p, g, memory, estimate, progress, observations[point], setpoints[point], s, w, q
-        )
+        row = rows[point]
+        memory = by_reference(parts_of(Memory, row, edges, 0))
+        e = by_reference(parts_of(Estimate, row, edges, FIRST_PARTS[0]))
+        progress = parts_of(Progress, row, edges, FIRST_PARTS[1])
+        f = by_reference(parts_of(Findings, row, edges, FIRST_PARTS[2]))
+        seen, wanted = observations[point], setpoints[point]
+        applied(m, p, v, memory, f, actions[point])
+        found = step(m, n, p, g, v, memory, e, progress, f, seen, wanted, s, w, q, t)
         for i in range(m.effects):
             actions[point, i] = memory.action[i]
     return found.value
 
 
+WATCHING = numba_adaptation, numba_response, numba_screening, watching_tables
 step_each = cached(
     uncounted,
     step_each,
     "the tracker",
-    (*numba_tracker.USES, numba_tracker, numba_filter, status, tables),
+    (*numba_tracker.USES, numba_tracker, numba_filter, status, tables, *WATCHING),
 )
 
 

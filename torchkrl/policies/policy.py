@@ -16,7 +16,7 @@ from torchkrl.envs import Task
 from torchkrl.errors import InputError
 from torchkrl.labels import as_numbers
 from torchkrl.parallel import one_thread
-from torchkrl.policies.compiled import CompiledTracker, is_compilable
+from torchkrl.policies.compiled import CompiledTracker, has_plain_filter
 from torchkrl.policies.controller import Controller
 from torchkrl.policies.guard import GuardedController
 from torchkrl.policies.model_based import ModelBased
@@ -44,14 +44,38 @@ class Policy:
     def _guarded(self) -> GuardedController | CompiledTracker:
         controller: Any = self.controller
         plain = type(controller) is ModelBased and is_built_in(controller)
-        if plain and is_compilable(agent := controller.agents[0]):
+        if plain and has_plain_filter(agent := controller.agents[0]):
             return CompiledTracker(agent, self.task)
+        if (
+            self.task.tracking
+            and self.task.tracking.trip
+            and any(getattr(controller, "agents", ()))
+        ):
+            raise InputError(
+                "A tracker with a filter or a planner of your own watches nothing, so it cannot "
+                "trip. Leave objective.trip out, and guard the loop yourself."
+            )
         return GuardedController(controller, self.task, self.device)
 
     def reset(self) -> None:
         """Forget the last trial."""
         self.status = PolicyStatus.SOUND
         self._guarded.reset()
+
+    def acknowledge(self) -> None:
+        """End a trip. The next step takes over from the safe action, and keeps the setpoint."""
+        if isinstance(self._guarded, CompiledTracker):
+            self._guarded.acknowledge()
+
+    @property
+    def health(self) -> dict[str, Any]:
+        """What a tracker now believes of its plant. It is empty for any other policy.
+
+        `gain` has the factor on each action's gain, and `dead_time_steps` the added dead time.
+        `load` has what is added to each reading's change in a step. `answering` and `following`
+        are false for the readings and the actuators that give `NO_RESPONSE`.
+        """
+        return self._guarded.health() if isinstance(self._guarded, CompiledTracker) else {}
 
     def step(
         self,

@@ -28,6 +28,7 @@ from torchkrl.tuning.plants import Plants, posterior_plants, timing_doubt
 from torchkrl.tuning.search import Screened, Search, Tuning
 from torchkrl.tuning.trackers import Trackers
 from torchkrl.tuning.trials import Trials
+from torchkrl.tuning.watch import watched
 
 Seen = Float[Tensor, "row observed"]
 
@@ -166,4 +167,5 @@ def design(model: LearnedDynamics, task: Task, data: Transitions, horizon: int |
     agent = _with_loop_variance(
         agent, envelope.variance(trackers.linearised(tuning.settings[None]))
     )
+    agent = watched(agent, envelope.rests[0], seen, task.tracking.adapt)
     return Design(agent, search, tuning, caution, timing)

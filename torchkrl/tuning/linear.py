@@ -114,10 +114,16 @@ class Rest:
     def _poles(self) -> Complex[Array, "entry"]:
         return np.linalg.eigvals(self._mean[0])
 
+    @property
+    def radius(self) -> float:
+        """Of the mean's largest pole."""
+        size = self.tracker.model.readings
+        return float(abs(np.linalg.eigvals(self._mean[0][:-size, :-size])).max())
+
     @cached_property
     def is_unstable(self) -> bool:
         """Whether the mean runs away from here within the horizon."""
-        return bool(abs(self._poles).max() ** self.tracker.horizon > RUNS_AWAY)
+        return bool(self.radius**self.tracker.horizon > RUNS_AWAY)
 
     @cached_property
     def frequencies(self) -> Float[Array, "frequency"]:
@@ -180,6 +186,13 @@ class Rest:
         hidden = np.flatnonzero(~moves[:-size, -size:].any(1) & (moves.diagonal()[:-size] != 0))
         settled = pushes.sum(0)[hidden] / (1 - moves.diagonal()[hidden, None])
         return pushes.sum(0)[:size] + moves[:size, hidden] @ settled
+
+    def step_responses(self, steps: int) -> Float[Array, "step reading action"]:
+        """Of the mean, to a step of each action's whole range."""
+        (moves, pushes), states = self._mean, [0 * self._mean[1][0]]
+        for time in range(steps):
+            states.append(moves @ states[-1] + pushes[: time + 1].sum(0))
+        return np.array(states)[1:, : self.tracker.model.readings]
 
     def steady_filters(
         self,

@@ -41,6 +41,15 @@ def peak_of(agent: Agent, seen: Float[Tensor, "row observed"]) -> float:
     return float(found.peak[0])
 
 
+def without_own_parts(agent: Agent) -> Agent:
+    """With no cost of the user's, and a likeness of the user's model, so that it runs compiled."""
+    tracker, kalman = agent.planner, agent.filter
+    assert isinstance(tracker, Tracker) and kalman is not None
+    model = tracker.model.stand_in()
+    planner = replace(tracker, mdp=MDP(model, replace(tracker.objective, cost=None), 1.0))
+    return replace(agent, planner=planner, filter=replace(kalman, model=model))
+
+
 @dataclass(frozen=True)
 class Trackers(Family):
     """The settings are the weight over `Rest.step_cost`, an integral time, and a bandwidth for each
@@ -109,17 +118,12 @@ class Trackers(Family):
         weights = (settings[:, :1].clip(np.log(least)) for least in SATURATED_WEIGHTS)
         return [self.linearised(np.c_[weight, settings[:, 1:]]) for weight in weights]
 
-    def agent(self, settings: Float[Array, "setting"], plain: bool = False) -> Agent:
-        """A `plain` one has no part of the user's own, and so runs compiled."""
+    def agent(self, settings: Float[Array, "setting"]) -> Agent:
         tracker, noises = self.rest.tracker, self._noises(settings[None])
         parts = *noises[:2], self.rest.steady_filters(*noises)[1]
         process, drift, steady = (tracker.sensor.new_tensor(part[0]) for part in parts)
-        model = tracker.model.stand_in() if plain else tracker.model
-        objective = replace(
-            tracker.objective,
-            move_weight=float(self._weights(settings[None])[0]),
-            cost=None if plain else tracker.objective.cost,
-        )
+        model, weight = tracker.model, float(self._weights(settings[None])[0])
+        objective = replace(tracker.objective, move_weight=weight)
         kalman = KalmanFilter(
             model,
             [Load(drift)],
@@ -133,4 +137,4 @@ class Trackers(Family):
         return Agent(Observer(tracker.known, []), planner, kalman)
 
     def start(self, settings: Settings) -> Start:
-        return driven_by(*(self.agent(each, plain=True) for each in settings))
+        return driven_by(*(without_own_parts(self.agent(each)) for each in settings))

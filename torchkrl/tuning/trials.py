@@ -5,7 +5,7 @@ They serve tuning, the controller report and the exports.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -210,7 +210,7 @@ def _in_torch(agent: Agent, in_force: Controls) -> Control:
 def _compiled(agents: tuple[Agent, ...], in_force: Controls) -> Control:
     task = Task(agents[0].observer.observations, agents[0].planner.mdp.dynamics.spaces()[1])
     applied = list(as_array(in_force).reshape(len(agents), -1, in_force.shape[1]))
-    trackers = [CompiledTracker(agent, task, len(applied[0])) for agent in agents]
+    trackers = [CompiledTracker(replace(x, watch=None), task, len(applied[0])) for x in agents]
 
     def control(seen: States, setpoints: Tensor) -> Controls:
         given = (
@@ -225,7 +225,7 @@ def _compiled(agents: tuple[Agent, ...], in_force: Controls) -> Control:
 
 
 def driven_by(*agents: Agent) -> Start:
-    """Each is one of a trial's controls."""
+    """Each is one of a trial's controls. None watches, so that its margins alone are tried."""
 
     def start(in_force: Controls) -> Control:
         if all(map(is_compilable, agents)):

@@ -12,7 +12,7 @@ from torchkrl.errors import InputError
 from torchkrl.export.firmware.policy_tables import add_expansion, add_plain
 from torchkrl.export.firmware.program import Program
 from torchkrl.export.firmware.selftest import add_self_test
-from torchkrl.export.firmware.tables import add_filter, add_tracker
+from torchkrl.export.firmware.tables import add_filter, add_tracker, add_watch
 from torchkrl.export.small import Small
 from torchkrl.models.observer import Observer
 from torchkrl.planners.tracking.tracker import Tracker
@@ -62,6 +62,7 @@ def _add_shell(
         guard_of(task, origin, small.known, tracker.observation_bounds if tracker else small.known)
     )
     program.define(OBSERVED=seen.size, ACTIONS=actions.size, ANGLES=False)
+    program.define(WATCHING=False, ADAPTS=False)
     program.define(SAFE_ACTION=task.safe_action is not None, LIMITS=task.limits is not None)
     low, high = _within(actions.low, actions.high)
     program.floats(action_low=low, action_high=high, idle=actions.idle("cpu"))
@@ -90,6 +91,8 @@ def assemble(small: Small, task: Task) -> Program:
     if tracker:
         add_filter(program, agent.filter, agent.observer, origin, tracker.scenarios)
         add_tracker(program, tracker)
+        add_watch(program, agent.watch, tracker, task)
+        program.parts.append("tracked")
     elif agent and agent.filter is not None:
         states = add_filter(program, agent.filter, agent.observer, origin, origin.new_zeros(0, 0))
         add_expansion(program, planner.policy_of_states, states)

@@ -20,18 +20,24 @@
 #define FAR 1e30f
 
 /* Inlined, the large functions would all hold their stack at once. Not every part uses every helper
- * and table. */
+ * and table. What runs once or twice in a step is built for size. GCC extends that to all that runs
+ * with it, so the inner loops are marked as well. */
 #ifdef __GNUC__
+#define SELDOM __attribute__((cold))
+#define OFTEN __attribute__((hot))
 #define APART __attribute__((noinline))
 #define HELPER static inline __attribute__((unused))
 #define TABLE static const __attribute__((unused))
 #else
+#define SELDOM
+#define OFTEN
 #define APART
 #define HELPER static inline
 #define TABLE static const
 #endif
 
-HELPER float clamp(float x, float low, float high)
+/* Inlined everywhere, it would take a tenth of a tracker's flash. */
+static APART float clamp(float x, float low, float high)
 {
     return x > high ? high : x > low ? x : low;
 }

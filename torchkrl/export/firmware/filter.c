@@ -4,15 +4,15 @@
 #define LOWER(i, j) ((i) * ((i) + 1) / 2 + (j))
 #define EITHER(i, j) ((i) > (j) ? LOWER(i, j) : LOWER(j, i))
 
-/* What runs once or twice in a step is built for size. GCC extends that to all that runs with it,
- * so the inner loops are marked as well. */
-#ifdef __GNUC__
-#define SELDOM __attribute__((cold))
-#define OFTEN __attribute__((hot))
-#else
-#define SELDOM
-#define OFTEN
-#endif
+/* To the change, which then stays within any bounds that the readings have not disproved. */
+static void add_load(const float *x, const float *load, scratch *s)
+{
+    EACH(k, READINGS) {
+        float low = AT(reading_low, k) - x[k], high = AT(reading_high, k) - x[k];
+        s->change[k] += LOADS ? load[k] : 0;
+        if (!LOADS || (low <= AT(disproof, k) && high >= -AT(disproof, k))) s->change[k] = clamp(s->change[k], low, high);
+    }
+}
 
 /* One step on, under the action in force. */
 static APART SELDOM void predict(PREFIX_state *state)
@@ -20,12 +20,8 @@ static APART SELDOM void predict(PREFIX_state *state)
     float *x = state->x, p[BELIEF * BELIEF], forcing[READINGS * BELIEF];
     scratch s;
     effects_of(state->action, s.effect);
-    law_at(0, x, &s);
-    EACH(k, READINGS) {
-        float low = AT(reading_low, k) - x[k], high = AT(reading_high, k) - x[k];
-        s.change[k] += LOADS ? state->load[k] : 0;
-        if (!LOADS || (low <= AT(disproof, k) && high >= -AT(disproof, k))) s.change[k] = clamp(s.change[k], low, high);
-    }
+    law_at(state, &s);
+    add_load(x, state->load, &s);
     step_uncertain(x, s.change, &s);
     for (int i = STATE_SIZE - UNCERTAIN - DISTURBANCES - 1; i >= 0; i--)
         x[UNCERTAIN + DISTURBANCES + i] = history(x, s.effect, i);
@@ -51,17 +47,17 @@ static APART SELDOM void predict(PREFIX_state *state)
 
 #if LOADS
 /* Move to any reading that has jumped. No load does that, so the plant goes on as it did. */
-static APART SELDOM void rebase(PREFIX_state *state, const float *seen)
+static APART SELDOM void rebase(PREFIX_state *state, const float *seen, const unsigned char *known, const float *most)
 {
     int jumped = 0;
     scratch s;
     effects_of(state->action, s.effect);
-    EACH(k, READINGS) jumped |= fabsf(seen[k] - state->x[k]) > AT(jump, k);
+    EACH(k, READINGS) jumped |= known[k] && fabsf(seen[k] - state->x[k]) > AT(most, k);
     EACH(after, jumped ? 2 : 0) {
-        law_at(0, state->x, &s);
+        law_at(state, &s);
         EACH(k, READINGS) {
             state->load[k] += after ? -s.change[k] : s.change[k];
-            if (fabsf(seen[k] - state->x[k]) > AT(jump, k)) state->x[k] = seen[k];
+            if (known[k] && fabsf(seen[k] - state->x[k]) > AT(most, k)) state->x[k] = seen[k];
         }
     }
 }
@@ -72,13 +68,12 @@ HELPER float variance_of(const PREFIX_state *state, int k)
     return clamp(state->covariance[LOWER(k, k)], 0, FAR);
 }
 
-/* The sensors' errors are independent, so the readings are taken in one at a time. */
-static APART SELDOM void correct(PREFIX_state *state, const float *seen)
+/* The sensors' errors are independent, so the `known` readings are taken in one at a time. */
+static APART SELDOM void correct(PREFIX_state *state, const float *seen, const unsigned char *known)
 {
     float *p = state->covariance, column[BELIEF];
-    EACH(k, READINGS) {
-        float error = seen[k] - state->x[k], total = variance_of(state, k) + AT(sensor, k);
-        error = ANGLES && INDEX(is_angle, k) ? wrapped(error) : error;
+    EACH(k, READINGS) if (known[k]) {
+        float error = apart(k, seen[k], state->x[k]), total = variance_of(state, k) + AT(sensor, k);
         EACH(i, BELIEF) column[i] = p[EITHER(i, k)];
         EACH(i, BELIEF) {
             float gain = column[i] / total;
@@ -100,7 +95,7 @@ static void start(PREFIX_state *state, const float *seen, scratch *s)
     put_at_rest(state->x, seen, s->effect);
     EACH(i, LOWER(BELIEF, 0)) state->covariance[i] = STEADY ? AT(steady, i) : 0;
     EACH(i, STEADY ? 0 : UNCERTAIN) state->covariance[LOWER(i, i)] = AT(start_variance, i);
-    if (LOADS) law_at(0, state->x, s);
+    if (LOADS) law_at(state, s);
     EACH(k, LOADS) {
         state->load[k] = -s->change[k];
         if (!STEADY) state->covariance[LOWER(UNCERTAIN + k, UNCERTAIN + k)] = s->change[k] * s->change[k] + AT(start_load_variance, k);

@@ -1,9 +1,11 @@
 /* A distilled policy of the filter's state. */
-static int act(PREFIX_state *state, const float *observation)
+static int act(PREFIX_state *state, const float *observation, const unsigned char *given)
 {
     float seen[READINGS + DISTURBANCES], slope;
+    unsigned char known[READINGS];
     readings_of(observation, seen);
-    if (state->begun) correct(state, seen);
+    EACH(k, READINGS) known[k] = given[INDEX(first_source, k)] && (!PAIRS || INDEX(sine_source, k) < 0 || given[INDEX(sine_source, k)]);
+    if (state->begun) correct(state, seen, known);
     if (!state->begun || is_lost(state)) {
         scratch s;
         effects_of(state->action, s.effect);

@@ -27,12 +27,14 @@ HEADER = """\
 
 typedef enum {{
     {name}_SOUND,
-    {name}_BRIDGED,      /* A reading was NaN or infinite, and a prediction took its place. */
+    {name}_BRIDGED,      /* A reading was lost or impossible, and a prediction took its place. */
     {name}_NO_READING,   /* That cannot go on, so {fallback}. */
     {name}_OUTSIDE_DATA, /* A reading is far from the data, where the model is a guess. */
     {name}_UNREACHABLE,  /* It heads for the nearest point to the setpoint that it can reach. */
     {name}_BAD_SETPOINT, /* The setpoint was NaN or infinite, so the last one holds. */
-    {name}_PAST_LIMIT    /* A reading is beyond a declared limit. */
+    {name}_PAST_LIMIT,   /* A reading is beyond a declared limit. */
+    {name}_PLANT_CHANGED, /* The plant no longer answers as it did in the data. */
+    {name}_NO_RESPONSE   /* A reading does not answer, or an actuator does not follow.{trip} */
 }} {name}_status;
 
 typedef struct {{
@@ -50,11 +52,25 @@ int {name}_step({name}_state *state, const float *observation, const float *setp
     float *action);
 void {name}_applied({name}_state *state, const float *action);
 int {name}_selftest(void);
-
+{watching}
 #ifdef __cplusplus
 }}
 #endif
 #endif
+"""
+
+
+WATCHING = """
+/* What the controller now believes. The readings are the first of the observations. */
+typedef struct {{
+    float gain[{name}_ACTIONS]; /* The factor on each action's gain. */
+    float load[{readings}]; /* What is added to each reading's change in a step. */
+    int dead_time_steps; /* Added to the model's. */
+    unsigned char answering[{readings}], following[{name}_ACTIONS]; /* 0 gives NO_RESPONSE. */
+}} {name}_belief;
+
+void {name}_health(const {name}_state *state, {name}_belief *belief);
+void {name}_acknowledge({name}_state *state); /* Ends a trip. */
 """
 
 
@@ -103,8 +119,16 @@ def header(name: str, program: Program, small: Small, task: Task, source: Proven
     if task.safe_action is not None:
         fallback = f"the action is {name}_SAFE_ACTION"
         defines["SAFE_ACTION"] = "{" + ", ".join(map(literal, task.safe_action)) + "}"
+    watching, trip = "", ""
+    if task.tracking and program.constants["WATCHING"]:
+        watching = WATCHING.format(name=name, readings=program.constants["READINGS"])
+        trip = "\n        The controller goes on, since no trip was set."
+        if task.tracking.trip:
+            trip = f"\n        The action is {name}_SAFE_ACTION until {name}_acknowledge."
     return HEADER.format(
         name=name,
+        watching=watching,
+        trip=trip,
         run=f"replica {source.replica} of the {harmless(source.learner)} run "
         f"{harmless(source.name)}, whose checkpoint has the SHA-256\n * {source.digest}",
         pace=pace,

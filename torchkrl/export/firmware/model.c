@@ -4,6 +4,16 @@
  * Readings and disturbances count from their origins, and an action's effect from its lowest. */
 #define DISTURBANCES (INPUTS - EFFECTS)
 #define VALUES (UNCERTAIN + TAPS)
+/* The corrections to the model: each gain's factor less 1, and the added dead time. */
+#if ADAPTS
+#define SURPLUS(state, i) ((state)->used_surplus[i])
+#define PIVOT(state, i) ((state)->pivot[i])
+#define LATE(state) ((int)(state)->used_late[0])
+#else
+#define SURPLUS(state, i) ((void)(state), (void)(i), 0.0f)
+#define PIVOT(state, i) 0.0f
+#define LATE(state) 0
+#endif
 
 /* The law's values, which are the uncertain state and then the taps, and what it makes of them. */
 typedef struct {
@@ -30,6 +40,12 @@ static void effects_of(const float *action, float *effect)
 {
     float slope;
     EACH(i, EFFECTS) effect[i] = ONE_HOT ? fabsf(action[0] - AT(options, i)) < 0.5f : through_curve(i, action[i], 0, &slope);
+}
+
+/* An effect under the corrected gain. */
+HELPER float felt(const PREFIX_state *state, int i, float effect)
+{
+    return ADAPTS ? effect + SURPLUS(state, i) * (effect - PIVOT(state, i)) : effect;
 }
 
 /* Entry i of the inputs now and before. */
@@ -72,20 +88,30 @@ static APART void law(int scenario, scratch *s)
     }
 }
 
-/* In the state x, under the scratch's effect. */
-static void law_at(int scenario, const float *x, scratch *s)
+/* As they were so many steps `back`, with or without the corrections to the model. */
+static SELDOM void read_taps(const PREFIX_state *state, int back, int corrected, scratch *s)
 {
-    EACH(i, UNCERTAIN) s->values[i] = x[i];
-    EACH(tap, TAPS) s->values[UNCERTAIN + tap] = history(x, s->effect, INDEX(tap_delay, tap) * INPUTS + INDEX(tap_input, tap));
-    law(scenario, s);
+    EACH(tap, TAPS) {
+        int which = INDEX(tap_input, tap), own = corrected && which < EFFECTS;
+        float value = history(state->x, s->effect, (INDEX(tap_delay, tap) + back + (own ? LATE(state) : 0)) * INPUTS + which);
+        s->values[UNCERTAIN + tap] = own ? felt(state, which, value) : value;
+    }
+}
+
+/* At the estimate, under the scratch's effect. */
+static void law_at(const PREFIX_state *state, scratch *s)
+{
+    EACH(i, UNCERTAIN) s->values[i] = state->x[i];
+    read_taps(state, 0, 1, s);
+    law(0, s);
 }
 
 /* At these readings and disturbances, after the scratch's effect has long been in force. */
-HELPER void law_at_rest(int scenario, const float *readings, const float *disturbances, scratch *s)
+HELPER void law_at_rest(const PREFIX_state *state, int scenario, const float *readings, const float *disturbances, scratch *s)
 {
     EACH(i, VALUES) {
         int which = i < UNCERTAIN ? i - MEASURED : INDEX(tap_input, i - UNCERTAIN);
-        s->values[i] = i < READINGS ? readings[i] : i < MEASURED ? 0 : which < EFFECTS ? s->effect[which] : disturbances[which - EFFECTS];
+        s->values[i] = i < READINGS ? readings[i] : i < MEASURED ? 0 : which < EFFECTS ? felt(state, which, s->effect[which]) : disturbances[which - EFFECTS];
     }
     law(scenario, s);
 }
@@ -118,6 +144,12 @@ HELPER void step_directions(float *x, int stride, int count, float *forcing, con
         forcing[k * stride + j] = sum;
     }
     shift(x, stride, count, forcing);
+}
+
+/* The difference of two values of reading k. An angle's is the short way round. */
+HELPER float apart(int k, float one, float other)
+{
+    return ANGLES && INDEX(is_angle, k) ? wrapped(one - other) : one - other;
 }
 
 HELPER void keep_angles(float *x)

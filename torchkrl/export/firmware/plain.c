@@ -18,8 +18,9 @@ static void expect(PREFIX_state *state, float *next)
 #endif
 }
 
-static int act(PREFIX_state *state, const float *seen)
+static int act(PREFIX_state *state, const float *seen, const unsigned char *known)
 {
+    (void)known;
     memcpy(state->seen, seen, sizeof state->seen);
     imitate(seen, state->action);
     return PREFIX_SOUND;

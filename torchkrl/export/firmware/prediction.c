@@ -9,23 +9,26 @@ typedef struct {
 /* Of the readings that follow this step. */
 HELPER int stage_of(int time) { return time + 1 < STAGES ? time + 1 : STAGES - 1; }
 
-/* Move the path from this step to the next. Between linearisations, the law is straight. */
+/* Move the path from this step to the next. Between linearisations, the law is straight.
+ * An added dead time comes before step 0, so that the plan's responses keep their steps. */
 static OFTEN void follow(const PREFIX_state *state, int scenario, int time, scratch *s, work *w)
 {
     float change[READINGS];
-    EACH(i, UNCERTAIN) s->values[i] = w->path[i] = time ? w->path[i] : state->x[i];
+    int first = time == -LATE(state);
+    EACH(i, UNCERTAIN) s->values[i] = w->path[i] = first ? state->x[i] : w->path[i];
 #if defined __GNUC__ && __GNUC__ >= 8 && TAPS <= 8
 #pragma GCC unroll 8 /* The taps' tables then fold into the code. */
 #endif
     EACH(tap, TAPS) {
-        int which = INDEX(tap_input, tap), when = time - INDEX(tap_delay, tap);
+        int which = INDEX(tap_input, tap), when = time - INDEX(tap_delay, tap) + (which < EFFECTS ? 0 : LATE(state));
         w->entry[tap] = when >= 0 && which < EFFECTS ? INDEX(block_of, when) * EFFECTS + which : -1;
         /* A disturbance stays as it is now. */
-        s->values[UNCERTAIN + tap] = w->entry[tap] >= 0
+        float value = w->entry[tap] >= 0
             ? action_range(which) * state->plan[w->entry[tap]]
             : state->x[UNCERTAIN - EFFECTS + which - (when < 0 ? when : 0) * INPUTS];
+        s->values[UNCERTAIN + tap] = which < EFFECTS ? felt(state, which, value) : value;
     }
-    if (!time || (!LINEAR && INDEX(relinearised, time))) {
+    if (first || (!LINEAR && time >= 0 && INDEX(relinearised, time))) {
         law(scenario, s);
         memcpy(w->about, s->values, sizeof w->about);
     }
@@ -45,11 +48,11 @@ static APART void propagate_variance(const PREFIX_state *state, work *w, program
     effects_of(state->action, s.effect);
     EACH(scenario, SCENARIOS) {
         int sample = 0;
-        law_at_rest(0, state->x, state->x + UNCERTAIN, &s);
+        law_at_rest(state, 0, state->x, state->x + UNCERTAIN, &s);
         EACH(k, READINGS) w->load[k] = state->load[k] + s.change[k];
-        law_at_rest(scenario, state->x, state->x + UNCERTAIN, &s);
+        law_at_rest(state, scenario, state->x, state->x + UNCERTAIN, &s);
         EACH(k, READINGS) w->load[k] -= s.change[k];
-        EACH(time, HORIZON) {
+        for (int time = -LATE(state); time < HORIZON; time++) {
             follow(state, scenario, time, &s, w);
             if (time != INDEX(sample_times, sample)) continue;
             EACH(j, LIMITED) {

@@ -29,6 +29,9 @@ CODE_BYTES = {
     "prediction": 500,
     "redundancy": 0,
     "tracker": 2900,
+    "screening": 300,
+    "response": 1000,
+    "adaptation": 1500,
     "tracked": 250,
 }
 # And on the code that the compiler keeps only where these macros are not zero, or drops there.

@@ -73,6 +73,10 @@ def _tracking_steps(
     stepped, drift = (
         start.new_tensor(rows).outer(farthest[outputs]) for rows in (STEPPED, DRIFTING)
     )
+    if watch := small.controller.agents[0].watch:  # type: ignore[index,union-attr]
+        drift = drift * (2 * watch.reach / farthest)[outputs].clamp(
+            max=1
+        )  # So that it is possible.
     for _ in range(6):
         seen = start.repeat(len(STEPPED), 1)
         seen[:, outputs] += size * drift

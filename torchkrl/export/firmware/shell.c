@@ -6,7 +6,7 @@ static float centred(int i, const float *value)
     return (clamp(*value, -FAR, FAR) - AT(origin, i)) * AT(unit, i);
 }
 
-void PREFIX_reset(PREFIX_state *state)
+SELDOM void PREFIX_reset(PREFIX_state *state)
 {
     memset(state, 0, sizeof *state);
     EACH(i, ACTIONS) state->action[i] = AT(idle, i);
@@ -16,11 +16,14 @@ void PREFIX_reset(PREFIX_state *state)
 #endif
 }
 
-void PREFIX_applied(PREFIX_state *state, const float *action)
+SELDOM void PREFIX_applied(PREFIX_state *state, const float *action)
 {
     EACH(i, ACTIONS) if (!is_number(&action[i])) return;
     EACH(i, ACTIONS) {
         float low = AT(action_low, i), high = AT(action_high, i), value = clamp(action[i], low, high);
+#if WATCHING
+        check_actuator(state, i, state->action[i], value);
+#endif
 #if PREFIX_SETPOINTS
         if (fabsf(value - state->action[i]) > 0) state->command[i] = value;
         if (fabsf(value - state->action[i]) > OVERRIDDEN * (high - low)) state->preferred[i] = value;
@@ -43,9 +46,10 @@ static void fall_back(PREFIX_state *state)
     state->begun = 0;
 }
 
-int PREFIX_step(PREFIX_state *state, const float *observation, const float *setpoint, float *action)
+SELDOM int PREFIX_step(PREFIX_state *state, const float *observation, const float *setpoint, float *action)
 {
     float seen[OBSERVED] = {0};
+    unsigned char known[OBSERVED];
     int lost = 0, far = 0, past = 0, refused = 0, status = PREFIX_NO_READING;
 #if PREFIX_SETPOINTS
     if (setpoint) {
@@ -56,29 +60,36 @@ int PREFIX_step(PREFIX_state *state, const float *observation, const float *setp
     }
 #endif
     (void)setpoint;
-    EACH(i, OBSERVED) lost |= !is_number(&observation[i]);
+    if (state->begun) expect(state, seen);
+    EACH(i, OBSERVED) {
+        known[i] = (unsigned char)is_number(&observation[i]);
+        if (known[i]) seen[i] = centred(i, &observation[i]);
+        lost |= !known[i];
+    }
+#if WATCHING
+    lost |= screen(state, seen, known);
+#endif
     state->bridged = lost ? state->bridged + (state->bridged <= BRIDGE) : 0;
     if (lost && (!state->begun || state->bridged > BRIDGE)) {
         fall_back(state);
     } else {
-        if (state->begun) expect(state, seen);
         EACH(i, OBSERVED) {
-            if (is_number(&observation[i])) {
-                seen[i] = centred(i, &observation[i]);
 #if LIMITS
-                float value = INDEX(wraps, i) ? wrapped(seen[i]) : seen[i];
-                past |= value < AT(declared_low, i) || value > AT(declared_high, i);
+            float value = INDEX(wraps, i) ? wrapped(seen[i]) : seen[i];
+            past |= known[i] && (value < AT(declared_low, i) || value > AT(declared_high, i));
 #endif
-            }
             far |= seen[i] < AT(known_low, i) || seen[i] > AT(known_high, i);
             seen[i] = clamp(seen[i], AT(observation_low, i), AT(observation_high, i));
         }
-        status = act(state, seen);
-        if (refused) status = PREFIX_BAD_SETPOINT;
-        if (far) status = PREFIX_OUTSIDE_DATA;
-        if (lost) status = PREFIX_BRIDGED;
-        if (past) status = PREFIX_PAST_LIMIT;
+        status = act(state, seen, known);
+        if (status != PREFIX_NO_RESPONSE) {
+            if (status != PREFIX_PLANT_CHANGED) status = far ? PREFIX_OUTSIDE_DATA : refused ? PREFIX_BAD_SETPOINT : status;
+            status = past ? PREFIX_PAST_LIMIT : lost ? PREFIX_BRIDGED : status;
+        }
         state->begun = 1;
+#if WATCHING
+        if (state->tripped[0] > 0) fall_back(state);
+#endif
     }
     state->action_known = 1;
     EACH(i, ACTIONS) action[i] = state->action[i] = clamp(state->action[i], AT(action_low, i), AT(action_high, i));
@@ -90,7 +101,7 @@ int PREFIX_step(PREFIX_state *state, const float *observation, const float *setp
 #define TEST_ACTION (OBSERVED + PREFIX_SETPOINTS)
 #define TEST_ROW (TEST_ACTION + ACTIONS + 1)
 
-int PREFIX_selftest(void)
+SELDOM int PREFIX_selftest(void)
 {
     const uint32_t not_a_number = 0x7fc00000UL; /* To some compilers NAN is no constant. */
     PREFIX_state state;

@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from torchkrl.envs import Task
 from torchkrl.export.firmware.program import Program
 from torchkrl.gp.regression import Normals
 from torchkrl.models.kalman import KalmanFilter
@@ -14,6 +15,8 @@ from torchkrl.models.observer import Observer
 from torchkrl.models.tables import Law, law_of, lowest_effects, noise_of, state_origin
 from torchkrl.planners.tracking.tables import Memory, Problem, Programme, Work, memory_sizes
 from torchkrl.planners.tracking.tracker import Tracker
+from torchkrl.policies.watching.tables import findings_sizes, thresholds_of, with_longer_history
+from torchkrl.policies.watching.watch import Watch
 from torchkrl.spaces import as_array
 
 # Flags in a `Memory`, which C keeps as bytes.
@@ -106,7 +109,7 @@ def add_tracker(program: Program, tracker: Tracker) -> None:
     program.define(STAGES=len(problem.error_weights), TRADES=len(problem.trades))
     sizes = zip(Memory._fields, memory_sizes(law, problem), strict=True)
     program.state |= {name: size for name, size in sizes if name not in FLAGS}
-    program.parts += ["qp", "prediction", "redundancy", "tracker", "tracked"]
+    program.parts += ["qp", "prediction", "redundancy", "tracker"]
     known = _known(law, problem)
     program.define(RESPONSES=(responses := int(known.sum())))
     program.indices(sample_starts=[0, *known.cumsum()])
@@ -136,3 +139,20 @@ def add_tracker(program: Program, tracker: Tracker) -> None:
         following + condensing + problem.newton_steps * newton
     )
     program.operations += 6 * problem.trades.size * (problem.iterations * unknowns + 3)
+
+
+def add_watch(program: Program, watch: Watch | None, tracker: Tracker, task: Task) -> None:
+    """Its scratch is less than a plan's, and has left the stack by then."""
+    if watch is None:
+        return
+    thresholds = thresholds_of(watch, tracker.law, tracker.problem, task)
+    law = with_longer_history(tracker.law, thresholds)
+    program.add(thresholds)
+    program.define(ADAPTS=bool(watch.adapt), STATE_SIZE=law.state_size)
+    program.state |= {"x": law.state_size, **findings_sizes(law, thresholds)}
+    program.parts += ["screening", "response", "adaptation"]
+    entries, values = law.uncertain + law.readings, law.uncertain + len(law.tap_input)
+    rolling = 2 * law.readings * (values + entries * law.effects) * law.effects
+    fitting = 12 * law.effects**3
+    program.operations += 2 * _law_operations(law) + 2 * thresholds.candidates * (rolling + fitting)
+    program.operations += program.operations * thresholds.latest_used // tracker.horizon // 4

@@ -1,18 +1,82 @@
-static APART void begin(PREFIX_state *state, const float *seen)
+/* A tracker's step between the shell's checks, as in policies/numba_step.py. */
+#if WATCHING
+/* Impossible readings are not `known` until they are believed. Returns whether there are any. */
+static APART SELDOM int screen(PREFIX_state *state, const float *seen, unsigned char *known)
+{
+    int jumped = count_jumps(state, seen, known), believed = jumped && state->jumps[0] > BRIDGE;
+    EACH(k, READINGS) believed &= !known[k] || (seen[k] >= AT(known_low, k) && seen[k] <= AT(known_high, k));
+    if (believed) state->jumps[0] = 0;
+    EACH(k, state->begun && jumped ? READINGS : 0) {
+        if (believed) state->unsettled[0] = HORIZON, state->residual[k] = known[k] ? apart(k, seen[k], state->x[k]) : 0;
+        known[k] = known[k] && !is_impossible(state, seen, k);
+    }
+    return jumped && !believed;
+}
+
+/* Take the readings in. One that does not answer shows no load. */
+static APART SELDOM void update(PREFIX_state *state, const float *seen, unsigned char *known)
+{
+    float load[READINGS];
+    fitting t;
+    scratch s;
+    add_evidence(state, seen, known, &t, &s); /* First, since a spike may be the start of a sharp response. */
+    drop_spikes(state, seen, known);
+    check_readings(state, seen, known, &s);
+    rebase(state, seen, known, state->unsettled[0] > 0 ? reach : jump);
+    memcpy(load, state->load, sizeof load);
+    correct(state, seen, known);
+    EACH(k, READINGS) if (is_silent(state, k)) state->load[k] = load[k];
+    adapt(state, &t, &s);
+    EACH(k, READINGS) if (known[k]) state->residual[k] = apart(k, seen[k], state->x[k]);
+    state->unsettled[0] = clamp(state->unsettled[0] - 1, 0, FAR);
+}
+
+SELDOM void PREFIX_acknowledge(PREFIX_state *state)
+{
+    state->tripped[0] = 0;
+    memset(state->unheeded, 0, sizeof state->unheeded);
+}
+
+SELDOM void PREFIX_health(const PREFIX_state *state, PREFIX_belief *belief)
+{
+    belief->dead_time_steps = (int)state->late[0];
+    EACH(i, ACTIONS) belief->gain[i] = 1 + state->surplus[i], belief->following[i] = state->unheeded[i] <= HORIZON;
+    EACH(k, READINGS) belief->load[k] = state->load[k] / AT(unit, k), belief->answering[k] = !is_silent(state, k);
+}
+#endif
+
+static APART SELDOM void begin(PREFIX_state *state, const float *seen)
 {
     scratch s;
     take_over(state, seen, &s);
     effects_of(state->action, s.effect);
+#if WATCHING
+    memcpy(state->pivot, s.effect, sizeof state->pivot);
+#endif
     start(state, seen, &s);
     EACH(k, state->action_known ? 0 : LOADS) state->load[k] = 0; /* A guess shows no load. */
+#if WATCHING
+    start_fit(state);
+    EACH(k, READINGS) start_free_run(state, k), state->residual[k] = state->surprise[k] = 0;
+#endif
 }
 
-/* The filter and then the tracker, as in policies/numba_step.py. */
-static int act(PREFIX_state *state, const float *observation)
+static int act(PREFIX_state *state, const float *observation, unsigned char *known)
 {
     float seen[READINGS + DISTURBANCES];
+    int status = PREFIX_SOUND;
     readings_of(observation, seen);
-    if (state->begun) rebase(state, seen), correct(state, seen);
+#if WATCHING
+    if (state->tripped[0] > 0) return PREFIX_NO_RESPONSE;
+    if (state->begun) update(state, seen, known);
+#else
+    if (state->begun) rebase(state, seen, known, jump), correct(state, seen, known);
+#endif
     if (!state->begun || is_lost(state)) begin(state, seen);
-    return decide(state) ? PREFIX_UNREACHABLE : PREFIX_SOUND;
+#if WATCHING
+    if (state->unsettled[0] > 0 || state->proof[0] > HORIZON) status = PREFIX_PLANT_CHANGED;
+    if (has_no_response(state)) status = PREFIX_NO_RESPONSE, state->tripped[0] = TRIPS;
+    if (state->tripped[0] > 0) return status;
+#endif
+    return decide(state) && !status ? PREFIX_UNREACHABLE : status;
 }

@@ -57,7 +57,7 @@ static APART void condense(const PREFIX_state *state, work *w, programme *q)
     float directions[TABULATED ? 1 : UNCERTAIN * UNKNOWNS] = {0};
     int sample = 0;
     scratch s;
-    EACH(time, HORIZON) {
+    for (int time = -LATE(state); time < HORIZON; time++) {
         int known = KNOWN(sample);
         follow(state, 0, time, &s, w);
 #if !TABULATED
@@ -75,16 +75,18 @@ static APART void condense(const PREFIX_state *state, work *w, programme *q)
 }
 
 /* The cost of the moves, with penalties on later ones that are too large, and on opposition. */
-static APART SELDOM void add_moves(const float *plan, const work *w, programme *q)
+static APART SELDOM void add_moves(const PREFIX_state *state, const work *w, programme *q)
 {
+    const float *plan = state->plan;
     EACH(i, UNKNOWNS) {
         int own = i % EFFECTS, block = i / EFFECTS;
-        float move = plan[i] - (block ? plan[i - EFFECTS] : w->last[own]), steps = AT(ramps, block), gain = w->gain[own];
+        float factor = 1 + SURPLUS(state, own), steps = AT(ramps, block), gain = w->gain[own];
+        float move = factor * (plan[i] - (block ? plan[i - EFFECTS] : w->last[own]));
         float price = MOVE_WEIGHT / (gain * gain * steps) * softened(move / steps / SMALL_MOVE), pull = price * move;
-        float most = AT(max_move, own) / action_range(own) * gain * steps;
+        float most = factor * AT(max_move, own) / action_range(own) * gain * steps;
         if (is_opposed(plan + i - own, own)) {
             q->hessian[packed(i, i)] += OPPOSED * AT(block_lengths, block);
-            q->slope[i] += OPPOSED * AT(block_lengths, block) * (plan[i] - AT(idle_share, own));
+            q->slope[i] += OPPOSED * AT(block_lengths, block) * factor * (plan[i] - AT(idle_share, own));
         }
         if (block && fabsf(move) > most) price += SOFT, pull += SOFT * (move - clamp(move, -most, most));
         q->hessian[packed(i, i)] += price, q->slope[i] += pull;
@@ -95,7 +97,7 @@ static APART SELDOM void add_moves(const float *plan, const work *w, programme *
 }
 
 /* The shares that come nearest to holding these readings. */
-static APART SELDOM void find_holding(const float *seen, float *shares, scratch *s)
+static APART SELDOM void find_holding(const PREFIX_state *state, const float *seen, float *shares, scratch *s)
 {
     programme q;
     EACH(i, EFFECTS) {
@@ -104,7 +106,7 @@ static APART SELDOM void find_holding(const float *seen, float *shares, scratch 
     }
     EACH(round, 3) {
         EACH(i, EFFECTS) s->effect[i] = shares[i] * action_range(i);
-        law_at_rest(0, seen, seen + READINGS, s);
+        law_at_rest(state, 0, seen, seen + READINGS, s);
         clear(&q);
         EACH(k, READINGS) {
             float by_share[EFFECTS];
@@ -126,7 +128,7 @@ static void take_over(PREFIX_state *state, const float *seen, scratch *s)
 {
     float shares[EFFECTS], slope;
     if (!state->action_known) {
-        find_holding(seen, shares, s);
+        find_holding(state, seen, shares, s);
         EACH(i, EFFECTS) state->action[i] = through_curve(i, shares[i] * action_range(i), 1, &slope);
     }
     EACH(i, EFFECTS) state->command[i] = state->preferred[i] = state->action[i], state->residue[i] = 0;
@@ -195,6 +197,15 @@ static APART SELDOM int is_unreachable(const PREFIX_state *state, const work *w)
     return unreachable;
 }
 
+/* From a plan's shares to the programme's unknowns, or `back`. */
+static SELDOM void rescale(const PREFIX_state *state, float *shares, int back)
+{
+    EACH(i, ADAPTS ? UNKNOWNS : 0) {
+        float factor = 1 + SURPLUS(state, i % EFFECTS);
+        shares[i] = back ? shares[i] / factor : shares[i] * factor;
+    }
+}
+
 /* The next action, into the state. Returns whether a setpoint is out of reach. */
 static APART int decide(PREFIX_state *state)
 {
@@ -204,14 +215,17 @@ static APART int decide(PREFIX_state *state)
     EACH(i, state->aimed ? 0 : STAGES * PREFIX_SETPOINTS) state->setpoint[i] = state->x[INDEX(outputs, i % PREFIX_SETPOINTS)];
     state->aimed = 1;
     prepare(state, &w, &q);
+    rescale(state, q.least, 0), rescale(state, q.most, 0);
     EACH(k, READINGS) w.rest_variance[k] = variance_of(state, k) + AT(noise_variance, k);
     if (LIMITED) propagate_variance(state, &w, &q);
     EACH(k, READINGS) w.load[k] = state->load[k];
     EACH(iteration, ITERATIONS) {
         clear(&q);
         condense(state, &w, &q);
-        add_moves(state->plan, &w, &q);
+        add_moves(state, &w, &q);
+        rescale(state, state->plan, 0);
         solve(&q, state->plan, UNKNOWNS, ROWS);
+        rescale(state, state->plan, 1);
     }
     carry_out(state);
     return is_unreachable(state, &w);

@@ -5,7 +5,7 @@ Its twin is export/firmware/prediction.c. `p` is a `Problem`, and `w` its `Work`
 
 import math
 
-from torchkrl.models.numba_model import action_range, law, law_at_rest, step_uncertain
+from torchkrl.models.numba_model import action_range, felt, law, law_at_rest, step_uncertain
 from torchkrl.models.tables import Array, Law, Scratch
 from torchkrl.numba_math import clamp, leaf
 from torchkrl.planners.tracking.tables import Memory, Problem, Programme, Work
@@ -21,20 +21,24 @@ def stage_of(p: Problem, time: int) -> int:
 def follow(
     m: Law, p: Problem, x: Array, plan: Array, scenario: int, time: int, s: Scratch, w: Work
 ) -> None:
-    """Move `w.path` from this step to the next. Between linearisations, the law is straight."""
+    """Move `w.path` from this step to the next. Between linearisations, the law is straight.
+
+    An added dead time comes before step 0, so that the plan's responses keep their steps.
+    """
+    first = time == -s.late[0]
     for i in range(m.uncertain):
-        s.values[i] = w.path[i] = w.path[i] if time else x[i]
+        s.values[i] = w.path[i] = x[i] if first else w.path[i]
     for tap in range(len(m.tap_input)):
-        which, when = m.tap_input[tap], time - m.tap_delay[tap]
+        which = m.tap_input[tap]
+        when = time - m.tap_delay[tap] + (0 if which < m.effects else s.late[0])
         if when >= 0 and which < m.effects:
             w.entry[tap] = p.block_of[when] * m.effects + which
-            s.values[m.uncertain + tap] = action_range(m, which) * plan[w.entry[tap]]
+            value = action_range(m, which) * plan[w.entry[tap]]
         else:  # A disturbance stays as it is now.
             w.entry[tap] = -1
-            s.values[m.uncertain + tap] = x[
-                m.uncertain - m.effects + which - min(when, 0) * m.inputs
-            ]
-    if time == 0 or (p.relinearised[time] and not m.linear):
+            value = x[m.uncertain - m.effects + which - min(when, 0) * m.inputs]
+        s.values[m.uncertain + tap] = felt(s, which, value) if which < m.effects else value
+    if first or (time >= 0 and p.relinearised[time] and not m.linear):
         law(m, scenario, s)
         for i in range(len(w.about)):
             w.about[i] = s.values[i]
@@ -64,7 +68,7 @@ def propagate_variance(
         for k in range(m.readings):
             w.load[k] -= s.change[k]
         sample = 0
-        for time in range(len(p.block_of)):
+        for time in range(-s.late[0], len(p.block_of)):
             follow(m, p, x, memory.plan, scenario, time, s, w)
             if time != p.sample_times[sample]:
                 continue

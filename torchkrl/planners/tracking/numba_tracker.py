@@ -1,6 +1,7 @@
 """The tracking algorithm, compiled. Its twin is export/firmware/tracker.c.
 
 Each Gauss-Newton iteration condenses the problem into a quadratic programme in the blocks' actions.
+Its unknowns are scaled by any corrections to their gains, so that the tuned margins still hold.
 The pseudo-Huber losses are reweighted squares. objectives/tracking.py has the cost.
 """
 
@@ -115,7 +116,7 @@ def condense(
     size, sample, known = len(memory.plan), 0, 0
     for i in range(len(w.directions)):
         w.directions[i] = 0
-    for time in range(len(p.block_of)):
+    for time in range(-s.late[0], len(p.block_of)):
         follow(m, p, x, memory.plan, 0, time, s, w)
         for i in range(m.readings * size):
             s.forcing[i] = 0
@@ -127,29 +128,27 @@ def condense(
         step_directions(m, w.directions, size, known, s)
         for i in range(len(m.poles)):
             if w.entry[i] >= 0:
-                w.directions[(m.measured + i) * size + w.entry[i]] += (
-                    1 - m.poles[i]
-                ) * action_range(m, i)
+                span = action_range(m, i)
+                w.directions[(m.measured + i) * size + w.entry[i]] += (1 - m.poles[i]) * span
         if time == p.sample_times[sample]:
             add_sample(m, p, x, memory, sample, known, w, q)
             sample += 1
 
 
 @leaf
-def add_moves(m: Law, p: Problem, plan: Array, w: Work, q: Programme) -> None:
+def add_moves(m: Law, p: Problem, plan: Array, s: Scratch, w: Work, q: Programme) -> None:
     """The cost of the moves, with penalties on later ones that are too large, and on opposition."""
     for i in range(len(plan)):
         own, block = i % m.effects, i // m.effects
-        move, steps, gain = (
-            plan[i] - (plan[i - m.effects] if block else w.last[own]),
-            p.ramps[block],
-            w.gain[own],
-        )
+        factor, steps, gain = 1 + s.surplus[own], p.ramps[block], w.gain[own]
+        move = factor * (plan[i] - (plan[i - m.effects] if block else w.last[own]))
         price = p.move_weight / (gain * gain * steps) * softened(move / steps / p.small_move)
-        pull, most = price * move, p.max_move[own] / action_range(m, own) * gain * steps
+        pull, most = price * move, factor * p.max_move[own] / action_range(m, own) * gain * steps
         if is_opposed(p, plan[i - own :], own):
             q.hessian[packed(i, i)] += p.opposed * p.block_lengths[block]
-            q.slope[i] += p.opposed * p.block_lengths[block] * (plan[i] - p.idle_share[own])
+            q.slope[i] += (
+                p.opposed * p.block_lengths[block] * factor * (plan[i] - p.idle_share[own])
+            )
         if block and abs(move) > most:
             price, pull = price + p.soft, pull + p.soft * (move - clamp(move, -most, most))
         q.hessian[packed(i, i)] += price
@@ -274,6 +273,14 @@ def is_unreachable(m: Law, p: Problem, x: Array, memory: Memory, w: Work) -> boo
     return unreachable
 
 
+@leaf
+def rescale(m: Law, shares: Array, back: bool, s: Scratch) -> None:
+    """From a plan's shares to the programme's unknowns, or `back`."""
+    for i in range(len(shares)):
+        factor = 1 + s.surplus[i % m.effects]
+        shares[i] = shares[i] / factor if back else shares[i] * factor
+
+
 @pasted
 def decide(
     m: Law,
@@ -291,6 +298,8 @@ def decide(
         memory.setpoint[i] = x[p.outputs[i % len(p.outputs)]]
     memory.aimed[0] = 1
     prepare(m, p, memory, w, q)
+    rescale(m, q.least, False, s)
+    rescale(m, q.most, False, s)
     for k in range(m.readings):
         w.rest_variance[k] = variance[k] + p.noise_variance[k]
     if len(p.limited):
@@ -301,10 +310,12 @@ def decide(
     for _ in range(p.iterations):
         clear(q)
         condense(m, p, x, memory, s, w, q)
-        add_moves(m, p, memory.plan, w, q)
+        add_moves(m, p, memory.plan, s, w, q)
         if p.own_cost:
             call_back(p.own_cost)
+        rescale(m, memory.plan, False, s)
         solve(q, memory.plan, len(memory.plan), len(q.below), p.newton_steps)
+        rescale(m, memory.plan, True, s)
     carry_out(m, p, memory)
     memory.unreachable[0] = is_unreachable(m, p, x, memory, w)
 

@@ -19,12 +19,13 @@ def own_cost(
     origin: Float[Tensor, "reading"],
     x: Array,
     plan: Array,
+    surplus: Array,
     work: Work,
     programme: Programme,
 ) -> Callable[[], None]:
     """A function that adds the term's second-order model, with no negative curvature.
 
-    The problem must sample every step.
+    The problem must sample every step. `surplus` is that of a `Scratch`.
     """
     low, high = cost.model.encoding.actions.bounds(origin.device)
     spread, size, steps = origin.new_tensor(problem.spread), len(origin), len(problem.block_of)
@@ -39,7 +40,7 @@ def own_cost(
         # Each step's readings and shares, as affine functions of the plan.
         now = np.pad(x[None, :size, None], ((0, 0), (0, 0), (len(plan), 0)))
         readings = np.concatenate([now, work.sampled[: steps - 1]]) / problem.spread[:, None]
-        shares = np.column_stack([np.eye(len(plan)), plan])[entries]
+        shares = np.column_stack([np.diag(1 / np.resize(1 + surplus, len(plan))), plan])[entries]
         affine = origin.new_tensor(np.concatenate([readings, shares], 1))
         slopes, curvatures = derivatives(slope, affine[..., -1])
         values, vectors = torch.linalg.eigh(curvatures.nan_to_num(0, 0, 0))

@@ -1,6 +1,8 @@
 """The tracking planner: from an estimated state, a load and setpoints to the next action."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import pairwise, starmap
 from typing import Any
@@ -17,7 +19,7 @@ from torchkrl.errors import InputError
 from torchkrl.gp.regression import Normals
 from torchkrl.models.kalman import Filtered
 from torchkrl.models.learned import LearnedDynamics
-from torchkrl.models.tables import Law, Scratch, law_of, own_law, state_origin
+from torchkrl.models.tables import Array, Law, Scratch, law_of, own_law, state_origin
 from torchkrl.objectives.limits import DEVIATIONS, WIDEST_MARGIN, at_stages
 from torchkrl.objectives.tracking import SMALL_ERROR, SMALL_MOVE, TrackingObjective
 from torchkrl.planners.base import MDP, Planner, PlannerState
@@ -204,31 +206,41 @@ class Tracker(Planner):
         """A `Memory` of views of the state's last axis, for a tensor or an array."""
         return Memory._make(state[..., part] for part in self._parts)
 
+    def is_plain(self) -> bool:
+        """Whether compiled code may stand in for its own methods and its objective's."""
+        return all(map(is_built_in, (self, self.objective, self.objective.reward)))
+
     def is_compilable(self) -> bool:
         """Whether it runs with no call back into Python."""
-        plain = all(map(is_built_in, (self, self.objective, self.objective.reward)))
-        return plain and self.model.is_compilable() and self.objective.cost is None
+        return self.is_plain() and self.model.is_compilable() and self.objective.cost is None
+
+    @contextmanager
+    def joined(
+        self, law: Law, x: Array, plan: Array, scratch: Scratch, work: Work, programme: Programme
+    ) -> Iterator[tuple[Law, Problem]]:
+        """The tables, with calls back to any model and cost of the user's own in these arrays."""
+        from torchkrl.numba_callback import callback
+
+        model, cost, origin = self.model, self.objective.cost, self.origin[: self.model.readings]
+        change = None if model.is_compilable() else own_law(model, self.origin, scratch)
+        term = cost and own_cost(
+            cost, self.problem, origin, x, plan, scratch.surplus, work, programme
+        )
+        with callback(change) as law_address, callback(term) as term_address:
+            yield law._replace(own_law=law_address), self.problem._replace(own_cost=term_address)
 
     def _planned(
         self, state: PlannerState, states: States, found: Float[Tensor, "point kind reading"]
     ) -> PlannerState:
-        """After `plan_once` for each point, joined to any parts of the user's own."""
-        from torchkrl.numba_callback import callback
+        """After `plan_once` for each point."""
         from torchkrl.planners.tracking.numba_tracker import plan_once
 
-        (scratch, work, programme), model, cost = self.scratch(), self.model, self.objective.cost
-        law = None if model.is_compilable() else own_law(model, self.origin, scratch)
-        rows, states = as_array(state), states - self._state_origin
-        given = map(as_array, (states, model.seen(states), found))
+        scratch, rows, states = self.scratch(), as_array(state), states - self._state_origin
+        given = map(as_array, (states, self.model.seen(states), found))
         for row, x, seen, own in zip(rows, *given, strict=True):
-            memory, work.seen[:], term = self.memory(row), seen, None
-            if cost is not None:
-                origin = self.origin[: model.readings]
-                term = own_cost(cost, self.problem, origin, x, memory.plan, work, programme)
-            with callback(law) as law_address, callback(term) as term_address:
-                tables = self.law._replace(own_law=law_address)
-                problem = self.problem._replace(own_cost=term_address)
-                plan_once(tables, problem, x, own, memory, scratch, work, programme)
+            memory, scratch[1].seen[:] = self.memory(row), seen
+            with self.joined(self.law, x, memory.plan, *scratch) as tables:
+                plan_once(*tables, x, own, memory, *scratch)
         return state.new_tensor(rows)
 
     @cached_property

@@ -19,6 +19,8 @@ from torchkrl.planners.tracking.tracker import Tracker
 from torchkrl.policies.agent import Agent
 from torchkrl.records import pack, unpack
 from torchkrl.spaces import Actions, Space
+from torchkrl.tuning.envelope import rests_across
+from torchkrl.tuning.watch import watched
 
 # How far from rest a tracker took its plant to be at the start.
 START_SPREAD = 0.03
@@ -59,8 +61,8 @@ def _add_covariance(state: dict[str, Any], replica: int) -> None:
         errors["widening"] = history.widening(model)
 
 
-def _agent(loop: dict[str, Any], observer: Observer, model: Narx) -> Agent:
-    """With the model and the tuning that it had. Its limits get today's margins."""
+def _agent(loop: dict[str, Any], observer: Observer, model: Narx, rows: Transitions) -> Agent:
+    """With the model and the tuning that it had. It gets today's margins, and watches."""
     old, known, outputs = loop["tracker"], unpack(loop["known"]), loop["outputs"]
     sensor, spread, weights = old["model"]["sensor"], old["spread"], old["weights"]
     # A reading with no setpoint had a margin in its limits: its noise, or a quarter of the way.
@@ -92,18 +94,18 @@ def _agent(loop: dict[str, Any], observer: Observer, model: Narx) -> Agent:
         ),
     )
     load = Load(loop["filter"]["drift"])
-    return Agent(
-        observer,
-        tracker,
-        KalmanFilter(model, [load], False, START_SPREAD, tracker.data_range, sensor),
-    )
+    kalman = KalmanFilter(model, [load], False, START_SPREAD, tracker.data_range, sensor)
+    seen = without_outliers(rows).visited
+    return watched(Agent(observer, tracker, kalman), rests_across(tracker, seen)[0], seen, False)
 
 
 def _as_agents(extra: dict[str, Any]) -> None:
     """A trial that was under way goes on with a new memory, from the action in force."""
     loops, models, acting = (extra.pop(key) for key in ("loops", "models", "acting"))
-    pairs = zip(loops, models, strict=True)
-    extra["agents"] = [loop and pack(_agent(loop, *unpack(model))) for loop, model in pairs]
+    data, pairs = Transitions(**extra["data"]), enumerate(zip(loops, models, strict=True))
+    extra["agents"] = [
+        loop and pack(_agent(loop, *unpack(model), data.replica(i))) for i, (loop, model) in pairs
+    ]
     extra["plans"] = [None if isinstance(each, torch.Tensor) else each for each in acting]
     extra |= {"explorers": [None] * len(loops), "errors": None, "forecasts": [], "steps": 0}
     for each in _each(extra["plans"], "excitation"):

@@ -13,7 +13,7 @@ from scipy.signal import lfilter
 
 import torchkrl
 from benchmarks import unstable
-from benchmarks.beds import loops, margins, pid
+from benchmarks.beds import loops, margins, pid, watching
 from benchmarks.beds.process_logs import write_log
 from benchmarks.beds.processes import Signals, draw_loop
 from torchkrl import GPMPC, InputError, Track
@@ -148,6 +148,7 @@ def test_the_loop_turns_unstable_at_the_reported_gain_margin(trained):
     loop, policy, run = trained("three_lags", 41)
     gain = run.summary["predicted_control"]["margins"]["gp_mpc"]["gain_margin"]
     assert gain["value"] > 2
+    policy = watching.variant(policy, None)
     assert margins.true_peak(margins.smooth(loop, 0.95 * gain["low"]), policy) < np.inf
     assert margins.true_peak(margins.smooth(loop, 1.05 * gain["high"]), policy) == np.inf
     assert not margins.stays_stable(loop, policy, 1.05 * gain["high"])

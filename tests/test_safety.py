@@ -111,8 +111,10 @@ def test_a_reading_that_stays_past_a_limit_turns_the_power_off(timid, reading):
     for policy in timid[1]:
         policy.reset()
         policy.step([30], [50], applied=[17])
-        actions = [policy.step([reading])[0] for _ in range(40)]
-        assert policy.status == PAST_LIMIT
+        steps = [(policy.step([reading])[0], policy.status) for _ in range(40)]
+        actions, statuses = zip(*steps, strict=True)
+        assert statuses[:4] == (*[torchkrl.PolicyStatus.BRIDGED] * 3, PAST_LIMIT)
+        assert statuses[-1] == torchkrl.PolicyStatus.NO_RESPONSE
         assert max(actions[10:]) < 0.01
 
 

@@ -250,10 +250,10 @@ def test_lost_and_wild_readings_are_ridden_out(run):
         run.policy(), [50] * 170, lambda seen, t: [faults.get(t, seen[0])]
     )
     flagged = {time: status.name for time, status in enumerate(statuses) if status}
-    expected = dict.fromkeys([60, 61, 110, 111, 112], "BRIDGED") | {70: "OUTSIDE_DATA"}
+    expected = dict.fromkeys([60, 61, 70, 110, 111, 112], "BRIDGED")
     assert flagged == expected | dict.fromkeys([113, 114, 115], "NO_READING")
     assert abs(true[50:72] - 50).max() < 0.4
-    assert abs(true[70:110] - 50).max() < 2
+    assert abs(true[70:110] - 50).max() < 0.4
     assert actions[113:116].tolist() == [0, 0, 0]
     assert actions[116] <= MOVE
     assert abs(true[-15:] - 50).max() < 0.4

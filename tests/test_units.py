@@ -143,6 +143,7 @@ def test_a_tracker_takes_readings_setpoints_and_limits_in_degrees(hurry, tmp_pat
     assert settled(lambda now: policy.step([now])[0], 340) == pytest.approx(30, abs=0.5)
     assert settled(lambda now: policy.step([now], 330)[0], 30) == pytest.approx(330, abs=0.5)
     assert policy.status == PolicyStatus.SOUND
+    policy.reset()
     policy.step([61.0])
     assert policy.status == PolicyStatus.PAST_LIMIT
 

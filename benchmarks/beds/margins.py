@@ -1,6 +1,7 @@
 """The bed's loops against their reports: the true margins, the true overshoot, and changed gains.
 
-The controller is a black box here, which is measured on the true plant.
+The controller is a black box here, which is measured on the true plant. It watches nothing, or it
+would adapt to the changed gains.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import numpy as np
 from benchmarks.beds import loops, runner
 from benchmarks.beds.draws import SEEDS, Draw, generator
 from benchmarks.beds.processes import FAMILIES, Array, Loop, Signals, draw_loop
+from benchmarks.beds.watching import variant
 
 # In percent of the range. A pulse this small keeps the controller linear.
 PULSE = 0.02
@@ -127,7 +129,7 @@ def _checked(draw: Draw, run: Path) -> Checks:
     if not (run / "summary.json").exists():
         return Checks(np.inf, False, False, False, False)
     report = json.loads((run / "summary.json").read_bytes())["predicted_control"]
-    return check(draw_loop(*draw[:2]), torchkrl.load(run), report)
+    return check(draw_loop(*draw[:2]), variant(torchkrl.load(run), None), report)
 
 
 if __name__ == "__main__":

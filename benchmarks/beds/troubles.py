@@ -46,7 +46,7 @@ class Fault(NamedTuple):
 
     start: int = 0
     reading: Callable[[Array, int], float] | None = None  # Of the readings so far, and the step.
-    dead: bool = False
+    power: float = 1.0
 
 
 def follow(
@@ -64,7 +64,7 @@ def follow(
             true[time, i], seen[time, i] = sense(plant, time, i, signals.noise[time, i], history)
         if time >= fault.start and fault.reading:
             seen[time, 0] = fault.reading(seen[:, 0], time)
-        working[0] = not (fault.dead and time >= fault.start)
+        working[0] = fault.power if time >= fault.start else 1.0
         chosen = policy.step(units.reading(seen[time]), setpoints[time], applied=in_force)
         actions[time], statuses[time], in_force = units.percent(chosen), policy.status, None
         if policy.status in until:
@@ -93,7 +93,9 @@ def failing(loop: Loop, kind: str) -> tuple[Signals, Fault]:
 
     readings = {"frozen": lambda seen, _: seen[start - 1], "loose": loose}
     readings["open"] = lambda *_: open_reading
-    return Signals(setpoints, 0 * noise, noise), Fault(start, readings.get(kind), kind == FAULTS[3])
+    return Signals(setpoints, 0 * noise, noise), Fault(
+        start, readings.get(kind), float(kind != FAULTS[3])
+    )
 
 
 def long_life(loop: Loop, steps: int) -> Signals:

@@ -78,7 +78,7 @@ def _excursions(loop: Loop, signals: Signals, fault: Fault, actions: Any) -> tup
     An output that is still coming down from an earlier setpoint is not past it.
     """
     taken = np.pad(actions, ((0, len(signals.noise) - len(actions)), (0, 0)))
-    taken[fault.start :, 0] *= not fault.dead
+    taken[fault.start :, 0] *= fault.power
     true, wanted = loop.run(lambda _, time: taken[time], signals)[0][:, 0], signals.setpoints[:, 0]
     earlier = fault.start - round(3 * loop.pace)
     past = (true[earlier:] - np.maximum.accumulate(wanted[earlier:]))[fault.start - earlier :]

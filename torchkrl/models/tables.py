@@ -98,7 +98,7 @@ class Scratch(NamedTuple):
         """For so many directions in the state at once."""
         values, forcing = law.uncertain + len(law.tap_input), law.readings * directions
         sizes = values, law.readings, (law.readings, values), law.effects, *law.law_centres.shape
-        floats = map(np.zeros, [*sizes, forcing, law.effects, law.effects])
+        floats = [np.zeros(size) for size in (*sizes, forcing, law.effects, law.effects)]
         return cls._make([*floats, np.zeros(1, np.int64)])
 
 

@@ -101,14 +101,26 @@ def is_far(g: Guard, i: int, value: float) -> bool:
 
 
 @leaf
+def is_past(g: Guard, i: int, value: float) -> bool:
+    value = wrapped(value) if g.wraps[i] else value
+    return value < g.declared_low[i] or value > g.declared_high[i]
+
+
+@leaf
 def screen(
     m: Law, p: Problem, g: Guard, v: Thresholds, e: Estimate, f: Findings, seen: Array, begun: bool
 ) -> bool:
-    """Make impossible readings NaN, until they are believed. Returns whether there are any."""
+    """Make impossible readings NaN, until they are believed. Returns whether there are any.
+
+    One that is far from the data is believed only if it is past a limit and no action is safe.
+    """
+    for k in range(m.readings):
+        if math.isfinite(seen[k]):
+            seen[k] = clamp(seen[k], g.observation_low[k], g.observation_high[k])
     jumped = count_jumps(m, v, e, f, seen, begun)
     believed = jumped and f.jumps[0] > g.bridge
     for k in range(m.readings):
-        believed &= not is_far(g, k, seen[k])
+        believed &= not is_far(g, k, seen[k]) or (is_past(g, k, seen[k]) and not len(g.safe_action))
     if believed:
         f.jumps[0] = 0
     if begun and believed:
@@ -202,8 +214,7 @@ def step(
 
     for i in range(len(seen)):
         if math.isfinite(seen[i]):
-            value = wrapped(seen[i]) if g.wraps[i] else seen[i]
-            past |= value < g.declared_low[i] or value > g.declared_high[i]
+            past |= is_past(g, i, seen[i])
             far |= is_far(g, i, seen[i])
             seen[i] = clamp(seen[i], g.observation_low[i], g.observation_high[i])
     keep_angles(m, seen)

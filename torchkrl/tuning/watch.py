@@ -1,6 +1,7 @@
 """A tracker's `Watch`, from its model, its posterior and its data."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -139,8 +140,9 @@ def watched(
     }
     tables["filter_gain"], tables["innovation_variance"] = _testing_filter(rest)
     settles = rest.radius < 0.5 ** (0.2 / horizon)  # Halfway in five horizons.
+    tensors: dict[str, Any] = {name: seen.new_tensor(values) for name, values in tables.items()}
     watch = Watch(
-        **{name: seen.new_tensor(values) for name, values in tables.items()},
+        **tensors,
         growth=0.0 if settles else min(2 * (rest.radius - 1) + 1 / horizon, 0.5),
         earliest=-int(np.ceil(EARLIER * min(model.dead_times[: len(tracker.held)]))),
         latest=int(np.clip(np.ceil(LATER * model.longest_dead_time), *LATER_STEPS)),

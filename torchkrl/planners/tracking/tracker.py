@@ -223,9 +223,8 @@ class Tracker(Planner):
 
         model, cost, origin = self.model, self.objective.cost, self.origin[: self.model.readings]
         change = None if model.is_compilable() else own_law(model, self.origin, scratch)
-        term = cost and own_cost(
-            cost, self.problem, origin, x, plan, scratch.surplus, work, programme
-        )
+        arrays = x, plan, scratch.surplus, work, programme
+        term = None if cost is None else own_cost(cost, self.problem, origin, *arrays)
         with callback(change) as law_address, callback(term) as term_address:
             yield law._replace(own_law=law_address), self.problem._replace(own_cost=term_address)
 
@@ -239,8 +238,8 @@ class Tracker(Planner):
         given = map(as_array, (states, self.model.seen(states), found))
         for row, x, seen, own in zip(rows, *given, strict=True):
             memory, scratch[1].seen[:] = self.memory(row), seen
-            with self.joined(self.law, x, memory.plan, *scratch) as tables:
-                plan_once(*tables, x, own, memory, *scratch)
+            with self.joined(self.law, x, memory.plan, *scratch) as (law, problem):
+                plan_once(law, problem, x, own, memory, *scratch)
         return state.new_tensor(rows)
 
     @cached_property

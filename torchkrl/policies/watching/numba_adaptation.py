@@ -67,39 +67,6 @@ def roll(
 
 
 @leaf
-def add_evidence(
-    m: Law, n: Noise, v: Thresholds, e: Estimate, f: Findings, seen: Array, t: Fitting, s: Scratch
-) -> None:
-    """One step of the filter, and of the sums."""
-    count = m.effects
-    run_on(m, n, e.x, f.first_model, False, s)
-    for k in range(m.readings):
-        t.innovation[k] = apart(m, k, seen[k], f.first_model[k]) if math.isfinite(seen[k]) else 0.0
-    for entry in range(m.uncertain + m.readings):
-        for k in range(m.readings):
-            f.first_model[entry] += v.filter_gain[entry, k] * t.innovation[k]
-    keep_angles(m, f.first_model)
-    for i in range(len(t.rolled)):
-        t.rolled[i] = f.sensitivity[i]
-    for candidate in range(v.candidates):
-        roll(m, v, e.x, f, candidate, t, s)
-        for i in range(0 if candidate else len(t.rolled)):
-            f.sensitivity[i] = t.rolled[i]
-    forget(f, 1 - v.forgetting)
-    for k in range(m.readings):
-        weight, target = v.precision[k] if math.isfinite(seen[k]) else 0.0, t.innovation[k]
-        for i in range(count):  # What the actions have to explain.
-            target += t.regressors[v.latest, k, i]
-        f.energy[0] += weight * target * target
-        for c in range(v.candidates):
-            for i in range(count):
-                own = weight * t.regressors[c, k, i]
-                f.cross[c * count + i] += own * target
-                for j in range(i + 1):
-                    f.gram[c * packed(count, 0) + packed(i, j)] += own * t.regressors[c, k, j]
-
-
-@leaf
 def unexplained(f: Findings, candidate: int, gains: Array, i: int) -> float:
     """Half the slope of the squared innovations by gain i, downhill."""
     count = len(gains)
@@ -119,6 +86,49 @@ def misfit(v: Thresholds, f: Findings, candidate: int, gains: Array) -> float:
         )
     # The last term is what rounding can leave of the others in a float.
     return total + v.chance + 1e-5 * f.energy[0]
+
+
+@leaf
+def misfit_believed(v: Thresholds, f: Findings, gains: Array) -> float:
+    """The believed gains go into `gains`."""
+    for i in range(len(gains)):
+        gains[i] = 1 + f.surplus[i]
+    return misfit(v, f, v.latest - int(f.late[0]), gains)
+
+
+@leaf
+def add_evidence(
+    m: Law, n: Noise, v: Thresholds, e: Estimate, f: Findings, seen: Array, t: Fitting, s: Scratch
+) -> None:
+    """One step of the filter, and of the sums."""
+    count = m.effects
+    run_on(m, n, e.x, f.first_model, False, s)
+    for k in range(m.readings):
+        t.innovation[k] = apart(m, k, seen[k], f.first_model[k]) if math.isfinite(seen[k]) else 0.0
+    for entry in range(m.uncertain + m.readings):
+        for k in range(m.readings):
+            f.first_model[entry] += v.filter_gain[entry, k] * t.innovation[k]
+    keep_angles(m, f.first_model)
+    for i in range(len(t.rolled)):
+        t.rolled[i] = f.sensitivity[i]
+    for candidate in range(v.candidates):
+        roll(m, v, e.x, f, candidate, t, s)
+        for i in range(0 if candidate else len(t.rolled)):
+            f.sensitivity[i] = t.rolled[i]
+    # Fortescue's variable forgetting, or one large load would hide the evidence for long.
+    excess = misfit_believed(v, f, t.gains) / v.usual_misfit
+    forget(f, 1 - clamp(excess * v.forgetting, v.forgetting, v.most_forgetting))
+    for k in range(m.readings):
+        weight, target = v.precision[k] if math.isfinite(seen[k]) else 0.0, t.innovation[k]
+        for i in range(count):  # What the actions have to explain.
+            target += t.regressors[v.latest, k, i]
+        f.energy[0] += weight * target * target
+        for c in range(v.candidates):
+            for i in range(count):
+                own = weight * t.regressors[c, k, i]
+                f.cross[c * count + i] += own * target
+                for j in range(i + 1):
+                    f.gram[c * packed(count, 0) + packed(i, j)] += own * t.regressors[c, k, j]
 
 
 @leaf
@@ -174,9 +184,7 @@ def revise(m: Law, v: Thresholds, f: Findings, calm: bool, stepped: bool, t: Fit
     a while, and a gain may fall only after a setpoint has `stepped`.
     """
     now, least, best = v.latest - int(f.late[0]), FAR, 0
-    for i in range(m.effects):
-        t.gains[i] = 1 + f.surplus[i]
-    before = misfit(v, f, now, t.gains)
+    before = misfit_believed(v, f, t.gains)
     for candidate in range(now if calm else 0, now + 1 if calm else v.candidates):
         fit_gains(v, f, candidate, calm or not stepped, t.gains)
         own = misfit(v, f, candidate, t.gains)
@@ -198,17 +206,15 @@ def revise(m: Law, v: Thresholds, f: Findings, calm: bool, stepped: bool, t: Fit
 @leaf
 def weigh_proof(m: Law, p: Problem, v: Thresholds, f: Findings, t: Fitting) -> None:
     """A load that comes with a step of the setpoint looks like a gain, but not for long."""
-    far, most = abs(f.late[0]) > v.changed_late, 1.0
+    far, plain = abs(f.late[0]) > v.changed_late, False
     for i in range(m.effects):
         t.gains[i], t.best[i] = 1 + f.surplus[i], 1.0
         far |= not 1 / v.changed_gain[i] < t.gains[i] < v.changed_gain[i]
-        most = max(most, t.gains[i] / v.changed_gain[i])
-    believed = misfit(v, f, v.latest - int(f.late[0]), t.gains)
+        plain |= t.gains[i] > v.plainly * v.changed_gain[i]
     if not far:
         f.proof[0] = 0
     elif f.proof[0] <= len(p.block_of):
-        # A far stronger plant is more urgent, and no likely error of the model.
-        better = believed < min(v.proven * most * most, v.calmer) * misfit(v, f, v.latest, t.best)
+        better = plain or misfit_believed(v, f, t.gains) < v.proven * misfit(v, f, v.latest, t.best)
         f.proof[0] = f.proof[0] + 1 if better else 0.0
 
 

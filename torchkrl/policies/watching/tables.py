@@ -14,8 +14,9 @@ from torchkrl.spaces import as_tables
 
 # The factor on an action's gain stays within these.
 LEAST_GAIN, MOST_GAIN = 0.25, 4.0
-# Evidence is forgotten in so many horizons.
-MEMORY = 2.0
+# Evidence is forgotten in so many horizons, and sooner if the squared innovations are more than so
+# many times their variance.
+MEMORY, USUAL = 2.0, 3.0
 # A reading that makes this share of the expected move has answered.
 ANSWERED = 0.1
 # Unless it repeats, a reading must lie so many large moves short of its free run to miss one.
@@ -27,7 +28,8 @@ CALMER, BOLDER, WAIT = 0.6, 0.3, 0.5
 # a gain's factor.
 CHANCE, RIDGE = 10.0, 60.0
 # The plant has changed if, for a horizon, the belief leaves this share of the first model's.
-PROVEN = 0.25
+# A gain that is the second factor beyond a changed one need only last that long.
+PROVEN, PLAINLY = 0.25, 1.2
 NO_WATCH = Watch(*[torch.zeros(0)] * 10, torch.zeros(0, 0))  # type: ignore[call-arg,arg-type]
 
 
@@ -54,6 +56,8 @@ class Thresholds(NamedTuple):
     heeded: Array  # An actuator follows if it is this near to what was asked.
     forgetting: float
     wait: float
+    usual_misfit: float
+    most_forgetting: float
     least_surplus_used: float
     most_surplus_used: float
     earliest_used: int
@@ -67,6 +71,7 @@ class Thresholds(NamedTuple):
     chance: float = CHANCE
     ridge: float = RIDGE
     proven: float = PROVEN
+    plainly: float = PLAINLY
 
 
 class Findings(NamedTuple):
@@ -196,4 +201,6 @@ def thresholds_of(watch: Watch | None, law: Law, problem: Problem, task: Task) -
         heeded=np.minimum(heeded, problem.max_move / 2),
         forgetting=1 / (MEMORY * horizon),
         wait=WAIT * horizon,
+        usual_misfit=USUAL * law.readings * MEMORY * horizon,
+        most_forgetting=1 / max([2, *own.patience.tolist()]),
     )

@@ -61,7 +61,7 @@ def _add_covariance(state: dict[str, Any], replica: int) -> None:
         errors["widening"] = history.widening(model)
 
 
-def _agent(loop: dict[str, Any], observer: Observer, model: Narx, rows: Transitions) -> Agent:
+def _agent(loop: dict[str, Any], rows: Transitions, observer: Observer, model: Narx) -> Agent:
     """With the model and the tuning that it had. It gets today's margins, and watches."""
     old, known, outputs = loop["tracker"], unpack(loop["known"]), loop["outputs"]
     sensor, spread, weights = old["model"]["sensor"], old["spread"], old["weights"]
@@ -104,7 +104,7 @@ def _as_agents(extra: dict[str, Any]) -> None:
     loops, models, acting = (extra.pop(key) for key in ("loops", "models", "acting"))
     data, pairs = Transitions(**extra["data"]), enumerate(zip(loops, models, strict=True))
     extra["agents"] = [
-        loop and pack(_agent(loop, *unpack(model), data.replica(i))) for i, (loop, model) in pairs
+        loop and pack(_agent(loop, data.replica(i), *unpack(model))) for i, (loop, model) in pairs
     ]
     extra["plans"] = [None if isinstance(each, torch.Tensor) else each for each in acting]
     extra |= {"explorers": [None] * len(loops), "errors": None, "forecasts": [], "steps": 0}

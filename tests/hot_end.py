@@ -49,7 +49,7 @@ class HotEnd:
         """The new rows' columns. What is `given` goes to the first step."""
         for time in range(steps):
             seen = self.read()
-            power = float(policy.step([seen], [setpoint], **({} if time else given))[0])
+            power = float(policy.step([seen], setpoint=[setpoint], **({} if time else given))[0])
             self.rows.append((self.block, seen, power, policy.status))
             self.heat(power)
         return np.array(self.rows[-steps:], float).T

@@ -193,6 +193,14 @@ class Rig:
             taken = policy._numbers("applied", applied, task.actions.names).tolist()
         return seen, [*rows[-1][: len(seen)], *taken, paid, 0]
 
+    def _distrusts(self, seen: list[float]) -> bool:
+        """Whether these readings are impossible, or one of them does not answer the actions."""
+        if self.status in (PolicyStatus.BRIDGED, PolicyStatus.NO_READING):
+            return bool(self.health) and all(map(math.isfinite, seen))
+        return self.status == PolicyStatus.NO_RESPONSE and not all(
+            self.health["answering"].values()
+        )
+
     def step(
         self,
         observation: Any,
@@ -212,6 +220,8 @@ class Rig:
             )
             if before is not None:
                 rows[-1] = before
+            if self._distrusts(seen):
+                seen = [math.nan] * len(seen)
             rows.append([*seen, *np.ravel(action).astype(float).tolist(), None, None])
         except BaseException:
             if rows:  # The plant may move on, so the rows on either side must not be paired.

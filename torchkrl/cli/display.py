@@ -3,7 +3,7 @@
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from torchkrl.report import control, margins, model, pid
+from torchkrl.report import control, margins, model, pid, watching
 from torchkrl.report.blocks import Table, as_lines
 
 if TYPE_CHECKING:
@@ -49,6 +49,7 @@ def describe_run(run: "Run") -> str:
         control.predicted_return,
         control.responses,
         margins.margins,
+        watching.watching,
         pid.settings,
     )
     paragraphs = [as_lines(part(summary)) for part in parts]

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from torchkrl.report.blocks import Summary, number
 from torchkrl.report.clock import Clock
 from torchkrl.report.margins import NO_MARGINS, chance, is_sound, is_sure
+from torchkrl.report.watching import NO_TRIP, trips
 
 # A smaller chance of stability rules a controller out.
 LIKELY = 0.8
@@ -78,7 +79,7 @@ def _of_tracker(summary: Summary) -> Verdict:
         return Verdict("doubt", "This loop's margins are thin", reasons, mend or [calm])
     if warned:
         return Verdict("doubt", "Do not rely on this controller yet", reasons, mend)
-    steps = [TRIAL]
+    steps = [TRIAL, *[NO_TRIP] * (not trips(summary))]
     if control["pid"] and control["pid_is_as_good"] and is_sound(control, "pid"):
         steps.append("Or type in the PID below, which is predicted to be as good, and is simpler.")
     title = "Trust this controller enough to try it"

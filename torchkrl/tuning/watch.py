@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchkrl.dynamics import rollout
 from torchkrl.envs import Task
-from torchkrl.models.memory.free_run import drawn_step_responses
+from torchkrl.models.memory.free_run import STEP_SHARE, drawn_step_responses
 from torchkrl.policies.agent import Agent
 from torchkrl.policies.compiled import CompiledTracker
 from torchkrl.policies.watching.watch import Watch
@@ -28,7 +28,8 @@ SPIKE, ANSWER, MOVE = 4.25, 5.0, 10.0
 # deviations of the logged changes.
 COUNTS, CHANGES = 5, 5
 # A large move is this share of the full effect. A valve that sticks can lose a tenth as it turns.
-LARGE = 0.14
+# It is at least the second share of that effect's deviation in the posterior.
+LARGE, DOUBTED = 0.14, 0.75
 # It is also more than the loop misses under a load of this share of each action's range, times the
 # first factor. The second is for a plant that never settles, where any drift of a load adds up.
 LOAD, MARGINS = 0.25, (1.2, 2.4)
@@ -55,13 +56,20 @@ def _repeats_by_chance(sensor: Readings, resolution: Readings) -> Readings:
     return UNLIKELY / -np.log(same.clip(1e-9, 1 - 1e-9))
 
 
-def _gain_doubt(rest: Rest) -> Float[Array, "action"]:
-    """The deviation of the factor on each action's step response, by the draws' median."""
+def _doubts(rest: Rest) -> tuple[Float[Array, "action"], Readings]:
+    """The posterior's deviations: of a factor on each action's gain, and of the full effects.
+
+    They come from the draws' median, since a draw can diverge.
+    """
     tracker, normals = rest.tracker, posterior_plants(rest.tracker.model, DRAWS).normals
     drawn = drawn_step_responses(tracker.model, rest.seen, tracker.horizon, normals)
-    drawn = drawn / tracker.objective.reward.spread
-    products = as_array((drawn * drawn[0]).sum((1, 3, 4)).nan_to_num(0, 0, 0))
-    return 1.48 * np.median(abs(products / (products[0] + 1e-300) - 1), 0)
+    drawn = as_array(drawn.nan_to_num(0, 0, 0).clamp(-1e100, 1e100)) / STEP_SHARE
+    products = (drawn * drawn[0] / tracker.problem.spread**2).sum((1, 3, 4))
+    errors = products[1:] / (products[0] + 1e-300) - 1, (drawn[1:] - drawn[0])[:, 0, :, -1]
+    factors, effects = (
+        1.48 * np.median(abs(x), 0) if len(x) else np.zeros(x.shape[1:]) for x in errors
+    )
+    return factors, np.linalg.norm(effects, axis=0)
 
 
 def _full_effects(rest: Rest) -> Readings:
@@ -125,7 +133,10 @@ def watched(
     spike = SPIKE * (2 * sensor + as_array(model.process)) ** 0.5
     fastest = abs(np.diff(responses, axis=0, prepend=0)).max(0).sum(1)
     fastest = np.maximum(fastest, CHANGES * as_array(model.typical_change))
-    large = np.max([LARGE * _full_effects(rest), small, COUNTS * resolution], 0)
+    gain_doubt, effect_doubt = _doubts(rest)
+    large = np.max(
+        [LARGE * _full_effects(rest), DOUBTED * effect_doubt, small, COUNTS * resolution], 0
+    )
     tables = {
         "spike": spike,
         "reach": fastest + 2 * spike + COUNTS * resolution,
@@ -135,8 +146,9 @@ def watched(
         "frozen": np.maximum(patience, _repeats_by_chance(sensor, resolution)),
         "patience": patience,
         "far_load": FAR_LOAD * abs(rest.pushes).sum(1),
-        "changed_gain": CHANGED
-        * np.exp((2 * _gain_doubt(rest)).clip(max=np.log(SURELY_CHANGED / CHANGED))),
+        "changed_gain": np.exp(np.log(CHANGED) + 2 * gain_doubt.clip(max=1)).clip(
+            max=SURELY_CHANGED
+        ),
     }
     tables["filter_gain"], tables["innovation_variance"] = _testing_filter(rest)
     settles = rest.radius < 0.5 ** (0.2 / horizon)  # Halfway in five horizons.

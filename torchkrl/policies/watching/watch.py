@@ -1,8 +1,12 @@
 """The thresholds by which a tracker judges its readings and its model. tuning/watch.py has why."""
 
+from typing import Any
+
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from torchkrl.envs import Task
 from torchkrl.records import record
 
 Readings = Float[Tensor, "reading"]
@@ -43,3 +47,14 @@ class Watch:
     earliest: int = 0
     latest: int = 0
     adapt: bool | str = False
+
+    def described(self, task: Task) -> dict[str, Any]:
+        """For the summary, in the user's units."""
+        scales = task.scales(self.reach.device)[: len(self.reach)]
+        rows = torch.stack([self.reach * scales, self.large_move * scales, self.patience], 1)
+        readings = {
+            name: dict(zip(("jump", "missed_move", "patience_steps"), row, strict=True))
+            for name, row in zip(task.observations.names, rows.tolist(), strict=False)
+        }
+        trip = bool(task.tracking and task.tracking.trip)
+        return {"adapt": self.adapt, "trip": trip, "readings": readings}

@@ -16,17 +16,16 @@ static APART SELDOM void forget(PREFIX_state *state, float kept)
         EACH(i, GRAM(CANDIDATES, 0, 0)) state->gram[i] *= kept;
     } else {
         state->energy[0] = 0;
-        memset(state->cross, 0, sizeof state->cross), memset(state->gram, 0, sizeof state->gram);
+        zero(state->cross, CANDIDATES * EFFECTS), zero(state->gram, GRAM(CANDIDATES, 0, 0));
     }
 }
 
 /* At rest under the pivot. */
 static SELDOM void start_fit(PREFIX_state *state)
 {
-    memcpy(state->first_model, state->x, UNCERTAIN * sizeof(float));
-    memcpy(state->first_model + UNCERTAIN, state->load, sizeof state->load);
-    memset(state->sensitivity, 0, sizeof state->sensitivity);
-    memcpy(state->recent_setpoint, state->x, sizeof state->recent_setpoint);
+    copy(state->first_model, state->x, UNCERTAIN);
+    EACH(k, READINGS) state->first_model[UNCERTAIN + k] = state->load[k], state->recent_setpoint[k] = state->x[k];
+    zero(state->sensitivity, BELIEF * EFFECTS);
     forget(state, 0);
 }
 
@@ -34,7 +33,7 @@ static SELDOM void start_fit(PREFIX_state *state)
 static APART SELDOM void roll(const PREFIX_state *state, int candidate, fitting *t, scratch *s)
 {
     float forcing[READINGS * EFFECTS], *rolled = t->rolled;
-    memcpy(forcing, rolled + UNCERTAIN * EFFECTS, sizeof forcing);
+    copy(forcing, rolled + UNCERTAIN * EFFECTS, READINGS * EFFECTS);
     EACH(tap, TAPS) {
         int i = INDEX(tap_input, tap), row = INDEX(tap_delay, tap) + LATEST - candidate + 1;
         if (i >= EFFECTS) continue;
@@ -58,10 +57,10 @@ static SELDOM void add_evidence(PREFIX_state *state, const float *seen, const un
     EACH(k, READINGS) innovation[k] = known[k] ? apart(k, seen[k], state->first_model[k]) : 0;
     EACH(entry, BELIEF) EACH(k, READINGS) state->first_model[entry] += AT(filter_gain, entry * READINGS + k) * innovation[k];
     keep_angles(state->first_model);
-    memcpy(t->rolled, state->sensitivity, sizeof t->rolled);
+    copy(t->rolled, state->sensitivity, BELIEF * EFFECTS);
     EACH(candidate, CANDIDATES) {
         roll(state, candidate, t, s);
-        if (!candidate) memcpy(state->sensitivity, t->rolled, sizeof t->rolled);
+        if (!candidate) copy(state->sensitivity, t->rolled, BELIEF * EFFECTS);
     }
     forget(state, 1 - FORGETTING);
     EACH(k, READINGS) if (known[k]) {
@@ -120,7 +119,7 @@ static SELDOM int use_belief(PREFIX_state *state)
 /* The tracker's estimate took the model's error for a load. This is one that never had it. */
 static SELDOM void estimate_anew(PREFIX_state *state, fitting *t, scratch *s)
 {
-    memcpy(t->rolled, state->sensitivity, sizeof t->rolled);
+    copy(t->rolled, state->sensitivity, BELIEF * EFFECTS);
     EACH(candidate, CANDIDATES) {
         if (candidate) roll(state, candidate, t, s);
         EACH(entry, BELIEF) {
@@ -149,7 +148,7 @@ static APART SELDOM void revise(PREFIX_state *state, int calm, int stepped)
         fit_gains(state, candidate, calm || !stepped, gains);
         float own = misfit(state, candidate, gains);
         EACH(i, EFFECTS) own += RIDGE * (gains[i] - 1 - state->surplus[i]) * (gains[i] - 1 - state->surplus[i]);
-        if (own < least) least = own, best = candidate, memcpy(best_gains, gains, sizeof gains);
+        if (own < least) least = own, best = candidate, copy(best_gains, gains, EFFECTS);
     }
     better = least < (calm ? CALMER : BOLDER) * before;
     if (!calm) state->pending[0] = better ? state->pending[0] + 1 : 0;

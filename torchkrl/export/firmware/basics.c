@@ -3,6 +3,11 @@
 #include <stdint.h>
 #include <string.h>
 
+/* GCC would turn loops into calls to the library's memcpy and memset, which take 470 bytes. */
+#if defined __GNUC__ && __GNUC__ >= 8 && !defined __clang__
+#pragma GCC optimize("no-tree-loop-distribute-patterns")
+#endif
+
 /* AVR would copy plain constants to RAM. */
 #ifdef __AVR__
 #include <avr/pgmspace.h>
@@ -27,19 +32,31 @@
 #define OFTEN __attribute__((hot))
 #define APART __attribute__((noinline))
 #define HELPER static inline __attribute__((unused))
+#define SHARED static __attribute__((noinline, unused))
 #define TABLE static const __attribute__((unused))
 #else
 #define SELDOM
 #define OFTEN
 #define APART
 #define HELPER static inline
+#define SHARED static
 #define TABLE static const
 #endif
 
 /* Inlined everywhere, it would take a tenth of a tracker's flash. */
-static APART float clamp(float x, float low, float high)
+SHARED float clamp(float x, float low, float high)
 {
     return x > high ? high : x > low ? x : low;
+}
+
+SHARED void copy(float *target, const float *source, int count)
+{
+    EACH(i, count) target[i] = source[i];
+}
+
+SHARED void zero(float *target, int count)
+{
+    EACH(i, count) target[i] = 0;
 }
 
 /* By its bits and its address, since -ffast-math takes any float that is passed to be finite. */

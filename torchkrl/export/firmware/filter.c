@@ -10,7 +10,8 @@ static void add_load(const float *x, const float *load, scratch *s)
     EACH(k, READINGS) {
         float low = AT(reading_low, k) - x[k], high = AT(reading_high, k) - x[k];
         s->change[k] += LOADS ? load[k] : 0;
-        if (!LOADS || (low <= AT(disproof, k) && high >= -AT(disproof, k))) s->change[k] = clamp(s->change[k], low, high);
+        if (BOUNDED && (!LOADS || (low <= AT(disproof, k) && high >= -AT(disproof, k))))
+            s->change[k] = clamp(s->change[k], low, high);
     }
 }
 

@@ -101,7 +101,7 @@ static SELDOM void read_taps(const PREFIX_state *state, int back, int corrected,
 /* At the estimate, under the scratch's effect. */
 static void law_at(const PREFIX_state *state, scratch *s)
 {
-    EACH(i, UNCERTAIN) s->values[i] = state->x[i];
+    copy(s->values, state->x, UNCERTAIN);
     read_taps(state, 0, 1, s);
     law(0, s);
 }

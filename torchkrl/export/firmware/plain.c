@@ -21,7 +21,7 @@ static void expect(PREFIX_state *state, float *next)
 static int act(PREFIX_state *state, const float *seen, const unsigned char *known)
 {
     (void)known;
-    memcpy(state->seen, seen, sizeof state->seen);
+    copy(state->seen, seen, OBSERVED);
     imitate(seen, state->action);
     return PREFIX_SOUND;
 }

@@ -2,6 +2,7 @@
  * Its twin is planners/tracking/numba_prediction.py, and tables.py there says what each name is. */
 typedef struct {
     float load[READINGS], path[UNCERTAIN], about[VALUES], pace[READINGS], earlier_pace[READINGS];
+    float driven[READINGS]; /* The change at `about`, and what the taps add to it. */
     float last[EFFECTS], gain[EFFECTS], variance[SOME(ROWS)], rest_variance[READINGS];
     int entry[TAPS];
 } work;
@@ -14,12 +15,12 @@ HELPER int stage_of(int time) { return time + 1 < STAGES ? time + 1 : STAGES - 1
 static OFTEN void follow(const PREFIX_state *state, int scenario, int time, scratch *s, work *w)
 {
     float change[READINGS];
-    int first = time == -LATE(state);
-    EACH(i, UNCERTAIN) s->values[i] = w->path[i] = first ? state->x[i] : w->path[i];
-#if defined __GNUC__ && __GNUC__ >= 8 && TAPS <= 8
-#pragma GCC unroll 8 /* The taps' tables then fold into the code. */
-#endif
-    EACH(tap, TAPS) {
+    int first = time == -LATE(state), oldest = time - LONGEST_DELAY - 1 + (LATE(state) < 0 ? LATE(state) : 0);
+    int linearising = first || (!LINEAR && time >= 0 && INDEX(relinearised, time));
+    /* Once a block has filled the taps, they stay until the next begins. */
+    int moving = oldest < 0 || INDEX(block_of, oldest) != INDEX(block_of, time);
+    if (first) copy(w->path, state->x, UNCERTAIN);
+    if (moving) EACH(tap, TAPS) {
         int which = INDEX(tap_input, tap), when = time - INDEX(tap_delay, tap) + (which < EFFECTS ? 0 : LATE(state));
         w->entry[tap] = when >= 0 && which < EFFECTS ? INDEX(block_of, when) * EFFECTS + which : -1;
         /* A disturbance stays as it is now. */
@@ -28,12 +29,18 @@ static OFTEN void follow(const PREFIX_state *state, int scenario, int time, scra
             : state->x[UNCERTAIN - EFFECTS + which - (when < 0 ? when : 0) * INPUTS];
         s->values[UNCERTAIN + tap] = which < EFFECTS ? felt(state, which, value) : value;
     }
-    if (first || (!LINEAR && time >= 0 && INDEX(relinearised, time))) {
+    if (linearising) {
+        copy(s->values, w->path, UNCERTAIN);
         law(scenario, s);
-        memcpy(w->about, s->values, sizeof w->about);
+        copy(w->about, s->values, VALUES);
     }
-    EACH(k, READINGS) change[k] = s->change[k] + w->load[k];
-    EACH(i, VALUES) EACH(k, READINGS) change[k] += s->slopes[k][i] * (s->values[i] - w->about[i]);
+    if (linearising || moving) EACH(k, READINGS) {
+        float sum = s->change[k] + w->load[k];
+        for (int i = UNCERTAIN; i < VALUES; i++) sum += s->slopes[k][i] * (s->values[i] - w->about[i]);
+        w->driven[k] = sum;
+    }
+    EACH(k, READINGS) change[k] = w->driven[k];
+    EACH(i, UNCERTAIN) EACH(k, READINGS) change[k] += s->slopes[k][i] * (w->path[i] - w->about[i]);
     EACH(k, READINGS) w->earlier_pace[k] = w->pace[k], w->pace[k] = change[k];
     step_uncertain(w->path, w->pace, s);
 }

@@ -31,8 +31,8 @@ static OFTEN void add_outer(float *matrix, const float *vector, float weight, in
 
 static void clear(programme *q)
 {
-    memset(q->hessian, 0, sizeof q->hessian);
-    memset(q->slope, 0, sizeof q->slope);
+    zero(q->hessian, TRIANGLE);
+    zero(q->slope, UNKNOWNS);
 }
 
 /* Of a row of responses times `scale`: `weight` times its square, and `pull` times itself. */

@@ -6,7 +6,7 @@
 /* One step of an uncertain state and a load, under the inputs that the state has just taken in. */
 static APART SELDOM void run_on(const PREFIX_state *state, float *run, int corrected, scratch *s)
 {
-    memcpy(s->values, run, UNCERTAIN * sizeof *run);
+    copy(s->values, run, UNCERTAIN);
     read_taps(state, 1, corrected, s);
     law(0, s);
     add_load(run, run + UNCERTAIN, s);

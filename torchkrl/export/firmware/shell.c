@@ -8,7 +8,7 @@ static float centred(int i, const float *value)
 
 SELDOM void PREFIX_reset(PREFIX_state *state)
 {
-    memset(state, 0, sizeof *state);
+    EACH(i, (int)sizeof *state) ((unsigned char *)state)[i] = 0;
     EACH(i, ACTIONS) state->action[i] = AT(idle, i);
 #if FIRST_SETPOINT
     EACH(i, STAGES * PREFIX_SETPOINTS) state->setpoint[i] = AT(first_setpoint, i);
@@ -40,7 +40,7 @@ static void fall_back(PREFIX_state *state)
     EACH(i, ACTIONS) state->action[i] = AT(safe_action, i);
 #elif OPTIONS
     float in_force[ACTIONS];
-    memcpy(in_force, state->action, sizeof in_force);
+    copy(in_force, state->action, ACTIONS);
     nearest_option(in_force, state->action);
 #endif
     state->begun = 0;
@@ -48,7 +48,7 @@ static void fall_back(PREFIX_state *state)
 
 SELDOM int PREFIX_step(PREFIX_state *state, const float *observation, const float *setpoint, float *action)
 {
-    float seen[OBSERVED] = {0};
+    float seen[OBSERVED];
     unsigned char known[OBSERVED];
     int lost = 0, far = 0, past = 0, refused = 0, status = PREFIX_NO_READING;
 #if PREFIX_SETPOINTS
@@ -60,6 +60,7 @@ SELDOM int PREFIX_step(PREFIX_state *state, const float *observation, const floa
     }
 #endif
     (void)setpoint;
+    zero(seen, OBSERVED);
     if (state->begun) expect(state, seen);
     EACH(i, OBSERVED) {
         known[i] = (unsigned char)is_number(&observation[i]);
@@ -117,7 +118,7 @@ SELDOM int PREFIX_selftest(void)
         wrong = (status == PREFIX_UNREACHABLE ? PREFIX_SOUND : status) != (int)row[TEST_ROW - 1];
 #if PREFIX_SETPOINTS && OPTIONS
         /* When a switch flips depends on rounding, so this checks the mean that it follows. */
-        if (test) memcpy(action, state.command, sizeof action);
+        if (test) copy(action, state.command, ACTIONS);
 #endif
         EACH(i, ACTIONS)
             wrong |= !is_number(&action[i]) || fabsf(action[i] - row[TEST_ACTION + i]) > AT(test_tolerance, i);

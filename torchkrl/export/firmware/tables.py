@@ -61,7 +61,8 @@ def add_filter(
     program.define(REGRESSORS=len(law.z_source), LAW_CENTRES=law.law_centres.shape[1])
     program.define(SCENARIOS=len(law.trend), LOADS=len(noise.drift), PAIRS=len(pairs))
     program.define(ANGLES=bool(law.is_angle.any()), ONE_HOT=model.encoding.one_hot)
-    program.define(STEADY=bool(len(noise.steady)))
+    bounded = np.isfinite([noise.reading_low, noise.reading_high]).any()
+    program.define(STEADY=bool(len(noise.steady)), BOUNDED=bounded)
     program.indices(first_source=[*observer.singles, *(pair[0] for pair in pairs)])
     program.indices(
         sine_source=[-1] * len(observer.singles) + [pair[1] for pair in pairs] if pairs else []
@@ -111,6 +112,7 @@ def add_tracker(program: Program, tracker: Tracker) -> None:
     program.state |= {name: size for name, size in sizes if name not in FLAGS}
     program.parts += ["qp", "prediction", "redundancy", "tracker"]
     known = _known(law, problem)
+    program.define(LONGEST_DELAY=law.tap_delay.max())
     program.define(RESPONSES=(responses := int(known.sum())))
     program.indices(sample_starts=[0, *known.cumsum()])
     tabulated = bool(law.linear) and law.readings * responses <= MOST_TABULATED

@@ -23,7 +23,7 @@ static APART SELDOM void update(PREFIX_state *state, const float *seen, unsigned
     drop_spikes(state, seen, known);
     check_readings(state, seen, known, &s);
     rebase(state, seen, known, state->unsettled[0] > 0 ? reach : jump);
-    memcpy(load, state->load, sizeof load);
+    EACH(k, READINGS) load[k] = state->load[k];
     correct(state, seen, known);
     EACH(k, READINGS) if (is_silent(state, k)) state->load[k] = load[k];
     adapt(state, &t, &s);
@@ -34,7 +34,7 @@ static APART SELDOM void update(PREFIX_state *state, const float *seen, unsigned
 SELDOM void PREFIX_acknowledge(PREFIX_state *state)
 {
     state->tripped[0] = 0;
-    memset(state->unheeded, 0, sizeof state->unheeded);
+    EACH(i, ACTIONS) state->unheeded[i] = 0;
 }
 
 SELDOM void PREFIX_health(const PREFIX_state *state, PREFIX_belief *belief)
@@ -51,7 +51,7 @@ static APART SELDOM void begin(PREFIX_state *state, const float *seen)
     take_over(state, seen, &s);
     effects_of(state->action, s.effect);
 #if WATCHING
-    memcpy(state->pivot, s.effect, sizeof state->pivot);
+    EACH(i, EFFECTS) state->pivot[i] = s.effect[i];
 #endif
     start(state, seen, &s);
     EACH(k, state->action_known ? 0 : LOADS) state->load[k] = 0; /* A guess shows no load. */

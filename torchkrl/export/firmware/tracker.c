@@ -54,14 +54,16 @@ static void add_sample(const PREFIX_state *state, int sample, const float *direc
 /* Follow the plan with its derivatives, and add each sample to the programme. */
 static APART void condense(const PREFIX_state *state, work *w, programme *q)
 {
-    float directions[TABULATED ? 1 : UNCERTAIN * UNKNOWNS] = {0};
+    float directions[TABULATED ? 1 : UNCERTAIN * UNKNOWNS];
     int sample = 0;
     scratch s;
+    if (!TABULATED) zero(directions, UNCERTAIN * UNKNOWNS);
     for (int time = -LATE(state); time < HORIZON; time++) {
         int known = KNOWN(sample);
         follow(state, 0, time, &s, w);
 #if !TABULATED
-        float forcing[READINGS * UNKNOWNS] = {0};
+        float forcing[READINGS * UNKNOWNS];
+        zero(forcing, READINGS * UNKNOWNS);
         EACH(tap, TAPS) if (w->entry[tap] >= 0) {
             float span = action_range(INDEX(tap_input, tap));
             EACH(k, READINGS) forcing[k * UNKNOWNS + w->entry[tap]] += s.slopes[k][UNCERTAIN + tap] * span;
@@ -211,7 +213,7 @@ static APART int decide(PREFIX_state *state)
 {
     programme q;
     work w;
-    memset(&w, 0, sizeof w);
+    zero(w.pace, READINGS);
     EACH(i, state->aimed ? 0 : STAGES * PREFIX_SETPOINTS) state->setpoint[i] = state->x[INDEX(outputs, i % PREFIX_SETPOINTS)];
     state->aimed = 1;
     prepare(state, &w, &q);

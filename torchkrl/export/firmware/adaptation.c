@@ -36,7 +36,7 @@ static APART SELDOM void roll(const PREFIX_state *state, int candidate, fitting 
     copy(forcing, rolled + UNCERTAIN * EFFECTS, READINGS * EFFECTS);
     EACH(tap, TAPS) {
         int i = INDEX(tap_input, tap), row = INDEX(tap_delay, tap) + LATEST - candidate + 1;
-        if (i >= EFFECTS) continue;
+        if (!IS_EFFECT(i)) continue;
         s->values[UNCERTAIN + tap] = state->x[UNCERTAIN - EFFECTS + row * INPUTS + i] - state->pivot[i];
         EACH(k, READINGS) forcing[k * EFFECTS + i] += s->slopes[k][UNCERTAIN + tap] * s->values[UNCERTAIN + tap];
     }

@@ -62,7 +62,7 @@ def _add_shell(
         guard_of(task, origin, small.known, tracker.observation_bounds if tracker else small.known)
     )
     program.define(OBSERVED=seen.size, ACTIONS=actions.size, ANGLES=False)
-    program.define(WATCHING=False, ADAPTS=False)
+    program.define(WATCHING=False, FITS=False, ADAPTS=False)
     program.define(SAFE_ACTION=task.safe_action is not None, LIMITS=task.limits is not None)
     low, high = _within(actions.low, actions.high)
     program.floats(action_low=low, action_high=high, idle=actions.idle("cpu"))

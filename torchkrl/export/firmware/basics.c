@@ -3,17 +3,20 @@
 #include <stdint.h>
 #include <string.h>
 
-/* GCC would turn loops into calls to the library's memcpy and memset, which take 470 bytes. */
+/* GCC would turn loops into calls to the library's memcpy and memset, which take 470 bytes.
+ * The other passes here trade much flash for little time. */
 #if defined __GNUC__ && __GNUC__ >= 8 && !defined __clang__
 #pragma GCC optimize("no-tree-loop-distribute-patterns")
+#pragma GCC optimize("no-move-loop-invariants", "no-tree-loop-im", "no-schedule-insns", "no-caller-saves")
 #endif
 
-/* AVR would copy plain constants to RAM. */
+/* AVR would copy plain constants to RAM. An entry that the compiler knows needs no reading. */
 #ifdef __AVR__
 #include <avr/pgmspace.h>
 #define FLASH PROGMEM
-#define AT(table, i) pgm_read_float(&(table)[i])
-#define INDEX(table, i) ((int)(int16_t)pgm_read_word(&(table)[i]))
+#define AT(table, i) (__builtin_constant_p((table)[i]) ? (table)[i] : pgm_read_float(&(table)[i]))
+#define INDEX(table, i) (__builtin_constant_p((table)[i]) ? (int)(table)[i] \
+    : sizeof *(table) == 1 ? (int8_t)pgm_read_byte(&(table)[i]) : (int16_t)pgm_read_word(&(table)[i]))
 #else
 #define FLASH
 #define AT(table, i) ((table)[i])

@@ -3,6 +3,7 @@
  * The state x is the readings, their changes, the hidden lags, the disturbances and the past inputs.
  * Readings and disturbances count from their origins, and an action's effect from its lowest. */
 #define DISTURBANCES (INPUTS - EFFECTS)
+#define IS_EFFECT(input) (!DISTURBANCES || (input) < EFFECTS)
 #define VALUES (UNCERTAIN + TAPS)
 /* The corrections to the model: each gain's factor less 1, and the added dead time. */
 #if ADAPTS
@@ -92,7 +93,7 @@ static APART void law(int scenario, scratch *s)
 static SELDOM void read_taps(const PREFIX_state *state, int back, int corrected, scratch *s)
 {
     EACH(tap, TAPS) {
-        int which = INDEX(tap_input, tap), own = corrected && which < EFFECTS;
+        int which = INDEX(tap_input, tap), own = corrected && IS_EFFECT(which);
         float value = history(state->x, s->effect, (INDEX(tap_delay, tap) + back + (own ? LATE(state) : 0)) * INPUTS + which);
         s->values[UNCERTAIN + tap] = own ? felt(state, which, value) : value;
     }
@@ -111,7 +112,7 @@ HELPER void law_at_rest(const PREFIX_state *state, int scenario, const float *re
 {
     EACH(i, VALUES) {
         int which = i < UNCERTAIN ? i - MEASURED : INDEX(tap_input, i - UNCERTAIN);
-        s->values[i] = i < READINGS ? readings[i] : i < MEASURED ? 0 : which < EFFECTS ? felt(state, which, s->effect[which]) : disturbances[which - EFFECTS];
+        s->values[i] = i < READINGS ? readings[i] : i < MEASURED ? 0 : IS_EFFECT(which) ? felt(state, which, s->effect[which]) : disturbances[which - EFFECTS];
     }
     law(scenario, s);
 }
@@ -164,6 +165,6 @@ static void put_at_rest(float *x, const float *seen, const float *effect)
     EACH(i, DISTURBANCES) x[UNCERTAIN + i] = seen[READINGS + i];
     EACH(i, STATE_SIZE - MEASURED - DISTURBANCES) {
         int which = i % INPUTS, at = MEASURED + i + (i >= LAGS ? DISTURBANCES : 0);
-        x[at] = which < EFFECTS ? effect[which] : seen[READINGS + which - EFFECTS];
+        x[at] = IS_EFFECT(which) ? effect[which] : seen[READINGS + which - EFFECTS];
     }
 }

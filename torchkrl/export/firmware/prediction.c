@@ -4,7 +4,7 @@ typedef struct {
     float load[READINGS], path[UNCERTAIN], about[VALUES], pace[READINGS], earlier_pace[READINGS];
     float driven[READINGS]; /* The change at `about`, and what the taps add to it. */
     float last[EFFECTS], gain[EFFECTS], variance[SOME(ROWS)], rest_variance[READINGS];
-    int entry[TAPS];
+    int entry[TABULATED ? 1 : TAPS];
 } work;
 
 /* Of the readings that follow this step. */
@@ -21,13 +21,14 @@ static OFTEN void follow(const PREFIX_state *state, int scenario, int time, scra
     int moving = oldest < 0 || INDEX(block_of, oldest) != INDEX(block_of, time);
     if (first) copy(w->path, state->x, UNCERTAIN);
     if (moving) EACH(tap, TAPS) {
-        int which = INDEX(tap_input, tap), when = time - INDEX(tap_delay, tap) + (which < EFFECTS ? 0 : LATE(state));
-        w->entry[tap] = when >= 0 && which < EFFECTS ? INDEX(block_of, when) * EFFECTS + which : -1;
+        int which = INDEX(tap_input, tap), when = time - INDEX(tap_delay, tap) + (IS_EFFECT(which) ? 0 : LATE(state));
+        int planned = when >= 0 && IS_EFFECT(which), entry = planned ? INDEX(block_of, when) * EFFECTS + which : -1;
+        if (!TABULATED) w->entry[tap] = entry;
         /* A disturbance stays as it is now. */
-        float value = w->entry[tap] >= 0
-            ? action_range(which) * state->plan[w->entry[tap]]
+        float value = planned
+            ? action_range(which) * state->plan[entry]
             : state->x[UNCERTAIN - EFFECTS + which - (when < 0 ? when : 0) * INPUTS];
-        s->values[UNCERTAIN + tap] = which < EFFECTS ? felt(state, which, value) : value;
+        s->values[UNCERTAIN + tap] = IS_EFFECT(which) ? felt(state, which, value) : value;
     }
     if (linearising) {
         copy(s->values, w->path, UNCERTAIN);

@@ -15,6 +15,7 @@ from torchkrl.errors import InputError
 FAR = 1e30
 # Of saved registers and spilled values in each call, and the most calls within each other.
 FRAME_BYTES, DEEPEST_CALLS = 110, 5
+CELL_BYTES = {"float": 4, "int16_t": 2, "int8_t": 1}
 # Upper bounds on each part's code on a Cortex-M4 at -O2. The tests compare them with builds.
 CODE_BYTES = {
     "shell": 1300,
@@ -74,7 +75,8 @@ class Program:
 
     def indices(self, **tables: Any) -> None:
         for name, values in tables.items():
-            self.tables[name] = "int16_t", [*map(str, np.asarray(values, int).ravel())]
+            cells = np.asarray(values, int).ravel()
+            self.tables[name] = "int8_t" if (abs(cells) < 128).all() else "int16_t", [*map(str, cells)]
 
     def add(self, tables: Any, leave: Sequence[str] = ()) -> None:
         """The fields of a named tuple of tables, but for some. Numbers become macros."""
@@ -88,9 +90,7 @@ class Program:
 
     @property
     def flash_bytes(self) -> int:
-        data = sum(
-            len(cells) * (4 if kind == "float" else 2) for kind, cells in self.tables.values()
-        )
+        data = sum(len(cells) * CELL_BYTES[kind] for kind, cells in self.tables.values())
         optional = sum(size for name, size in OPTIONAL_BYTES.items() if self.constants.get(name))
         return data + sum(CODE_BYTES[part] for part in self.parts) + optional
 

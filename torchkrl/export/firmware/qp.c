@@ -89,7 +89,7 @@ static APART OFTEN void newton_step(const float *hessian, float *step, const sig
 }
 
 /* For the first `size` unknowns. Each step goes as far as the first bound or limit. */
-static APART void solve(programme *q, float *plan, int size, int rows)
+static APART OFTEN void solve(programme *q, float *plan, int size, int rows)
 {
     float step[UNKNOWNS], rates[SOME(ROWS)];
     signed char held[UNKNOWNS] = {0}, side[SOME(ROWS)] = {0};
@@ -122,9 +122,9 @@ static APART void solve(programme *q, float *plan, int size, int rows)
             if (gap < fabsf(rate) * length) length = gap / fabsf(rate), blocker = size + r, way = rate > 0 ? 1 : -1;
         }
         EACH(i, size) {
-            plan[i] += step[i] *= length;
-            q->slope[i] += product(entry, step, i + 1);
-            add_scaled(q->slope, entry, step[i], i);
+            float own = step[i] *= length, total = 0;
+            EACH(j, i) total += entry[j] * step[j], q->slope[j] += entry[j] * own;
+            q->slope[i] += total + entry[i] * own, plan[i] += own;
             entry += i + 1;
         }
         EACH(r, LIMITED ? rows : 0) q->below[r] -= length * rates[r], q->above[r] -= length * rates[r];

@@ -1,6 +1,7 @@
 """A filter's and a tracker's tables in the firmware. They are those that the Numba code reads."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -143,6 +144,12 @@ def add_tracker(program: Program, tracker: Tracker) -> None:
     program.operations += 6 * problem.trades.size * (problem.iterations * unknowns + 3)
 
 
+def without_fit(watch: Watch) -> Watch:
+    """One that finds no change in a gain or the dead time, and so needs no code to fit them."""
+    never = torch.full_like(watch.changed_gain, math.inf)
+    return replace(watch, adapt=False, earliest=0, latest=0, changed_gain=never)
+
+
 def add_watch(program: Program, watch: Watch | None, tracker: Tracker, task: Task) -> None:
     """Its scratch is less than a plan's, and has left the stack by then."""
     if watch is None:
@@ -150,11 +157,12 @@ def add_watch(program: Program, watch: Watch | None, tracker: Tracker, task: Tas
     thresholds = thresholds_of(watch, tracker.law, tracker.problem, task)
     law = with_longer_history(tracker.law, thresholds)
     program.add(thresholds)
-    program.define(ADAPTS=bool(watch.adapt), STATE_SIZE=law.state_size)
+    fits = bool(watch.adapt or thresholds.candidates > 1 or watch.changed_gain.isfinite().any())
+    program.define(FITS=fits, ADAPTS=bool(watch.adapt), STATE_SIZE=law.state_size)
     program.state |= {"x": law.state_size, **findings_sizes(law, thresholds)}
-    program.parts += ["screening", "response", "adaptation"]
+    program.parts += ["screening", "response"] + ["adaptation"] * fits
     entries, values = law.uncertain + law.readings, law.uncertain + len(law.tap_input)
     rolling = 2 * law.readings * (values + entries * law.effects) * law.effects
-    fitting = 12 * law.effects**3
-    program.operations += 2 * _law_operations(law) + 2 * thresholds.candidates * (rolling + fitting)
+    fitting = 2 * thresholds.candidates * (rolling + 12 * law.effects**3)
+    program.operations += (1 + fits) * _law_operations(law) + fits * fitting
     program.operations += program.operations * thresholds.latest_used // tracker.horizon // 4

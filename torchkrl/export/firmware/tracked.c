@@ -17,16 +17,20 @@ static APART SELDOM int screen(PREFIX_state *state, const float *seen, unsigned 
 static APART SELDOM void update(PREFIX_state *state, const float *seen, unsigned char *known)
 {
     float load[READINGS];
-    fitting t;
     scratch s;
+#if FITS
+    fitting t;
     add_evidence(state, seen, known, &t, &s); /* First, since a spike may be the start of a sharp response. */
+#endif
     drop_spikes(state, seen, known);
     check_readings(state, seen, known, &s);
     rebase(state, seen, known, state->unsettled[0] > 0 ? reach : jump);
     EACH(k, READINGS) load[k] = state->load[k];
     correct(state, seen, known);
     EACH(k, READINGS) if (is_silent(state, k)) state->load[k] = load[k];
+#if FITS
     adapt(state, &t, &s);
+#endif
     EACH(k, READINGS) if (known[k]) state->residual[k] = apart(k, seen[k], state->x[k]);
     state->unsettled[0] = clamp(state->unsettled[0] - 1, 0, FAR);
 }
@@ -55,8 +59,10 @@ static APART SELDOM void begin(PREFIX_state *state, const float *seen)
 #endif
     start(state, seen, &s);
     EACH(k, state->action_known ? 0 : LOADS) state->load[k] = 0; /* A guess shows no load. */
-#if WATCHING
+#if FITS
     start_fit(state);
+#endif
+#if WATCHING
     EACH(k, READINGS) start_free_run(state, k), state->residual[k] = state->surprise[k] = 0;
 #endif
 }

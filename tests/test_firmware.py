@@ -16,12 +16,15 @@ from chips import STRICT, CortexM4, Host, avr_selftest, missing
 from scipy.signal import lfilter
 from stored_runs import STORED
 from test_tracking import LIMIT, MOVE, OVEN, QUIET, Oven, drive
+from test_twins import with_watch
 
 import torchkrl
 from benchmarks import tracking
 from benchmarks.processes import Spring, Valve
 from torchkrl import GPMPC, InputError, PolicyStatus, Track
+from torchkrl.export import exporting
 from torchkrl.export.distil import model_returns
+from torchkrl.export.small import made_small
 from torchkrl.training.run import Run
 
 NO_ARM, NO_AVR = missing("arm-none-eabi-gcc", "qemu-system-arm"), missing("avr-gcc", "simavr")
@@ -208,6 +211,44 @@ def test_what_cannot_be_exported_is_refused(oven, tmp_path, format, name, option
     with pytest.raises(InputError, match=message):
         torchkrl.export_policy(oven[0], format, tmp_path / name, **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_watcher_gives_way_where_flash_is_short(tmp_path, caplog):
+    run, sizes = STORED / "format3/trackers/rig", []
+    for lacks in (None, "the fit of the gains", "the watcher"):
+        caplog.clear()
+        cost = exported(run, tmp_path, max_bytes=min(sizes, default=99_000) - 1)
+        sizes.append(int(cost["flash_bytes"]))
+        firmware = Host(tmp_path)
+        assert firmware.selftest() == 0
+        assert ("controller_health" in firmware.header) == (lacks != "the watcher")
+        assert ("This build" in firmware.header) == ("firmware lacks" in caplog.text) == bool(lacks)
+        assert not lacks or re.search(f"lacks {lacks}.* --max-bytes {sizes[0]} ", caplog.text)
+        if not NO_ARM:
+            with CortexM4(tmp_path) as chip:
+                assert chip.flash <= sizes[-1]
+    assert sizes == sorted(set(sizes), reverse=True)
+
+
+def test_the_watcher_comes_on_top_of_the_default_budget(oven, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(exporting, "MAX_BYTES", int(oven[1]["flash_bytes"]) - 2000)
+    assert exported(oven[0], tmp_path) == oven[1]
+    assert "firmware lacks" not in caplog.text
+
+
+@pytest.mark.parametrize("setting", ["trip", "adapt"])
+def test_a_watcher_that_was_asked_for_is_never_left_out(oven, tmp_path, setting, monkeypatch):
+    run = Run.open(oven[0])
+    learner = run.learner
+    learner.task = replace(learner.task, tracking=learner.task.tracking._replace(**{setting: True}))
+    small = made_small(learner, 0, 24)
+    small = with_watch(small, adapt=learner.task.tracking.adapt)
+    monkeypatch.setattr(exporting, "made_small", lambda *_: small)
+    with pytest.raises(InputError, match=f"that objective.{setting}=true takes") as refusal:
+        exporting._within(run, 0, 3000, 24)
+    needed = int(re.search(r"about ([\d,]+)", str(refusal.value))[1].replace(",", ""))
+    built = exporting._within(run, 0, needed, 24)[1].constants
+    assert (built["WATCHING"], built["FITS"]) == (True, setting == "adapt")
 
 
 def stepping(path):

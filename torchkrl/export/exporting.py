@@ -11,6 +11,8 @@ from torchkrl.envs import Environment, OwnLoop
 from torchkrl.errors import InputError
 from torchkrl.export.firmware.assembly import assemble
 from torchkrl.export.firmware.header import Provenance, header
+from torchkrl.export.firmware.program import Program
+from torchkrl.export.firmware.watchers import versions
 from torchkrl.export.formats import render, render_tracker
 from torchkrl.export.linear_tracker import linearised
 from torchkrl.export.small import Small, made_small, model_error
@@ -49,24 +51,38 @@ def _returns(
     return {}
 
 
-def _within(run: Run, replica: int, max_bytes: int, most: int) -> tuple[Small, Any]:
-    """The program with as many features as fit."""
-    task = run.learner.task
+def _within(run: Run, replica: int, max_bytes: int | None, most: int) -> tuple[Small, Program]:
+    """The program with as many features as fit, and then as much of its watcher.
+
+    The default budget is for the rest alone, and the whole watcher comes on top.
+    """
+    task, budget, whole = run.learner.task, max_bytes or MAX_BYTES, None
     each = 4 * (task.observations.size + len(task.observations.angles)) + 6
-    most = min(most, max((max_bytes - FIRST_GUESS - 12 * each) // each, 1))
+    most = min(most, max((budget - FIRST_GUESS - 12 * each) // each, 1))
     least = len(task.actions.choices or task.actions.names) + 2
     while True:
         small = made_small(run.learner, replica, most := max(most, least))
-        program = assemble(small, task)
-        if (excess := program.flash_bytes - max_bytes) <= 0:
-            return small, program
-        used = program.constants.get("FEATURES", program.constants.get("LAW_CENTRES", 0))
-        each = 4 * program.constants.get("DIMS", program.constants.get("REGRESSORS", 0)) + 6
+        built = [(x, assemble(x.small, task)) for x in versions(small, task)]
+        whole = whole or built[0][1].flash_bytes
+        smallest, program = next((x for x in built if max_bytes and x[0].needed_by), built[-1])
+        if (excess := program.flash_bytes - budget) <= 0:
+            break
+        used, each = program.features
         if (most := used - -(-excess // each)) < least:
             needed = program.flash_bytes - each * max(used - least, 0)
+            why = f", with the watcher that {smallest.needed_by} takes" * bool(smallest.needed_by)
             raise InputError(
-                f"This controller needs about {needed:,} bytes or more. Raise --max-bytes."
+                f"This controller needs about {needed:,} bytes or more{why}. Raise --max-bytes."
             )
+    version, program = next(x for x in built if not max_bytes or x[1].flash_bytes <= max_bytes)
+    if version.lacks:
+        logger.warning(
+            "To fit %s bytes, the firmware lacks %s. --max-bytes %d would hold it all.",
+            f"{budget:,}",
+            version.lacks,
+            whole,
+        )
+    return version.small, program
 
 
 def _provenance(run: Run, replica: int, source: Path) -> Provenance:
@@ -79,7 +95,7 @@ def _provenance(run: Run, replica: int, source: Path) -> Provenance:
 
 
 def _firmware(
-    run: Run, source: Path, replica: int, out: Path, max_bytes: int, most: int
+    run: Run, source: Path, replica: int, out: Path, max_bytes: int | None, most: int
 ) -> tuple[Small, dict]:
     small, program = _within(run, replica, max_bytes, most)
     texts = {
@@ -133,7 +149,7 @@ def export(
     _check_own_parts(learner, replica)
     if format == "mcu":
         small, sizes = _firmware(
-            run, source, replica, out, max_bytes or MAX_BYTES, max_features or MOST_FEATURES
+            run, source, replica, out, max_bytes, max_features or MOST_FEATURES
         )
         cost = sizes | small.cost
     elif plans and format == "c":

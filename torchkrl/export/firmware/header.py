@@ -72,6 +72,8 @@ typedef struct {{
 void {name}_health(const {name}_state *state, {name}_belief *belief);
 void {name}_acknowledge({name}_state *state); /* Ends a trip. */
 """
+NO_FIT = "\n/* This build fits no gains and no dead time, so those stay at 1 and 0. */\n"
+NO_WATCHER = "\n/* This build has no watcher, so it never gives PLANT_CHANGED or NO_RESPONSE. */\n"
 
 
 class Provenance(NamedTuple):
@@ -125,6 +127,10 @@ def header(name: str, program: Program, small: Small, task: Task, source: Proven
         trip = "\n        The controller goes on, since no trip was set."
         if task.tracking.trip:
             trip = f"\n        The action is {name}_SAFE_ACTION until {name}_acknowledge."
+        if not program.constants["FITS"]:
+            watching += NO_FIT
+    elif task.tracking:
+        watching = NO_WATCHER
     return HEADER.format(
         name=name,
         watching=watching,

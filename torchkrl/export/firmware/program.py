@@ -26,17 +26,40 @@ CODE_BYTES = {
     "filter": 1500,
     "observer": 100,
     "filtered": 600,
-    "qp": 1400,
-    "prediction": 500,
-    "redundancy": 0,
-    "tracker": 2900,
-    "screening": 300,
-    "response": 1000,
-    "adaptation": 1500,
-    "tracked": 250,
 }
-# And on the code that the compiler keeps only where these macros are not zero, or drops there.
-OPTIONAL_BYTES = {"ANGLES": 500, "TRADES": 900, "LIMITED": 1900, "TABULATED": -600}
+ANGLE_BYTES = 500
+
+
+def _tracker_bytes(macros: dict[str, Any]) -> int:
+    """An upper bound on all of a tracker's code, fitted to builds of many shapes.
+
+    The compiler drops what a run lacks, and the loops over a single reading or action.
+    """
+    readings, actions = macros["READINGS"], macros["EFFECTS"]
+    terms = [
+        (4650, True),
+        (1000, readings > 1),
+        (200, readings > 2),
+        (700, actions > 1),
+        (400, actions > 2),
+        (1600, macros["LIMITED"]),
+        (400, macros["LIMITED"] > 1),
+        (100, macros["STAGES"] > 1),
+        (200, not macros["TABULATED"]),
+        (150, not macros["STEADY"]),
+        (650, macros["LAW_CENTRES"]),
+        (200, macros["KNOTS"] > 2),
+        (550, macros["LAGS"]),
+        (200, macros["INPUTS"] > actions),
+        (900, macros["ANGLES"]),
+        (150, macros["BOUNDED"]),
+        (600, macros["TRADES"]),
+        (200, macros["OPTIONS"]),
+        (1750 + 500 * (readings > 1) + 250 * (actions > 1), macros["WATCHING"]),
+        (1750 + 150 * (readings > 1) + 200 * (actions > 1), macros["FITS"]),
+        (750, macros["ADAPTS"]),
+    ]
+    return sum(size for size, present in terms if present)
 
 
 def check_name(name: str) -> None:
@@ -76,7 +99,10 @@ class Program:
     def indices(self, **tables: Any) -> None:
         for name, values in tables.items():
             cells = np.asarray(values, int).ravel()
-            self.tables[name] = "int8_t" if (abs(cells) < 128).all() else "int16_t", [*map(str, cells)]
+            self.tables[name] = (
+                "int8_t" if (abs(cells) < 128).all() else "int16_t",
+                [*map(str, cells)],
+            )
 
     def add(self, tables: Any, leave: Sequence[str] = ()) -> None:
         """The fields of a named tuple of tables, but for some. Numbers become macros."""
@@ -91,8 +117,18 @@ class Program:
     @property
     def flash_bytes(self) -> int:
         data = sum(len(cells) * CELL_BYTES[kind] for kind, cells in self.tables.values())
-        optional = sum(size for name, size in OPTIONAL_BYTES.items() if self.constants.get(name))
-        return data + sum(CODE_BYTES[part] for part in self.parts) + optional
+        if "tracker" in self.parts:
+            return data + _tracker_bytes(self.constants)
+        code = sum(CODE_BYTES[part] for part in self.parts)
+        return data + code + ANGLE_BYTES * self.constants["ANGLES"]
+
+    @property
+    def features(self) -> tuple[int, int]:
+        """How many a policy has, or a tracker's law, and the least bytes that each takes."""
+        if "FEATURES" in self.constants:
+            tag = CELL_BYTES[self.tables["tags"][0]]
+            return self.constants["FEATURES"], 4 * self.constants["DIMS"] + 4 + tag
+        return self.constants["LAW_CENTRES"], 4 * self.constants["REGRESSORS"] + 6
 
     @property
     def ram_bytes(self) -> int:

@@ -1,7 +1,6 @@
 """A filter's and a tracker's tables in the firmware. They are those that the Numba code reads."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -123,7 +122,7 @@ def add_tracker(program: Program, tracker: Tracker) -> None:
     unknowns, rows = program.state["plan"], samples * limited
     triangle, values = math.comb(unknowns + 1, 2), law.uncertain + len(law.tap_input)
     programme = triangle + 3 * unknowns + (0 if tabulated else limited * responses) + 2 * rows + 3
-    work = 4 * law.readings + 2 * values + 2 * law.effects + rows + 1
+    work = 5 * law.readings + 2 * values + 2 * law.effects + rows + 1
     directions = 0 if tabulated else law.uncertain
     deepest = max((directions + law.readings) * unknowns, triangle + 2 * unknowns + 5 * rows // 4)
     # The filter has left the stack by then.
@@ -142,12 +141,6 @@ def add_tracker(program: Program, tracker: Tracker) -> None:
         following + condensing + problem.newton_steps * newton
     )
     program.operations += 6 * problem.trades.size * (problem.iterations * unknowns + 3)
-
-
-def without_fit(watch: Watch) -> Watch:
-    """One that finds no change in a gain or the dead time, and so needs no code to fit them."""
-    never = torch.full_like(watch.changed_gain, math.inf)
-    return replace(watch, adapt=False, earliest=0, latest=0, changed_gain=never)
 
 
 def add_watch(program: Program, watch: Watch | None, tracker: Tracker, task: Task) -> None:

@@ -81,7 +81,7 @@ def test_limits_and_bad_readings_are_handled_as_in_python(oven, flags):
     moves = np.abs(np.diff(ours[1], prepend=0))
     assert np.delete(moves, 93).max() <= MOVE < moves[93]
     assert firmware.selftest() == 0
-    assert np.isfinite(firmware.step([30], [np.nan])).all()
+    assert np.isfinite(firmware.step(ours[0][-1:], [np.nan])).all()
     assert firmware.status == 5
 
 
@@ -214,7 +214,7 @@ def test_what_cannot_be_exported_is_refused(oven, tmp_path, format, name, option
 
 
 def test_the_watcher_gives_way_where_flash_is_short(tmp_path, caplog):
-    run, sizes = STORED / "format3/trackers/rig", []
+    run, sizes = STORED / "format2/trackers/rig", []
     for lacks in (None, "the fit of the gains", "the watcher"):
         caplog.clear()
         cost = exported(run, tmp_path, max_bytes=min(sizes, default=99_000) - 1)
@@ -328,11 +328,11 @@ MUTATIONS = {
         "asked_for(state, stage, i));",
         "state->x[k] + 0 * asked_for(state, stage, i));",
     ),
-    "it ignores the readings": ("error = seen[k] - state->x[k]", "error = 0 * seen[k]"),
+    "it ignores the readings": ("error = apart(k, seen[k], state->x[k])", "error = 0 * seen[k]"),
     "it pushes the wrong way": ("price * error, known", "-price * error, known"),
     "its model is a tenth stronger": ("by_z[i] = AT(trend", "by_z[i] = 1.1f * AT(trend"),
     "its moves cost a fifth more": ("= MOVE_WEIGHT /", "= 1.2f * MOVE_WEIGHT /"),
-    "it misses a lost reading": ("lost |= !is_number", "lost |= 0 * !is_number"),
+    "it misses a lost reading": ("lost |= !known[i]", "lost |= 0 * !known[i]"),
 }
 
 

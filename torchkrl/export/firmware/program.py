@@ -42,6 +42,7 @@ def _tracker_bytes(macros: dict[str, Any]) -> int:
         (200, readings > 2),
         (700, actions > 1),
         (400, actions > 2),
+        (300, max(readings, actions) > 3),
         (1600, macros["LIMITED"]),
         (400, macros["LIMITED"] > 1),
         (100, macros["STAGES"] > 1),

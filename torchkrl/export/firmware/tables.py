@@ -61,7 +61,7 @@ def add_filter(
     program.define(REGRESSORS=len(law.z_source), LAW_CENTRES=law.law_centres.shape[1])
     program.define(SCENARIOS=len(law.trend), LOADS=len(noise.drift), PAIRS=len(pairs))
     program.define(ANGLES=bool(law.is_angle.any()), ONE_HOT=model.encoding.one_hot)
-    bounded = np.isfinite([noise.reading_low, noise.reading_high]).any()
+    bounded = bool(np.isfinite([noise.reading_low, noise.reading_high]).any())
     program.define(STEADY=bool(len(noise.steady)), BOUNDED=bounded)
     program.indices(first_source=[*observer.singles, *(pair[0] for pair in pairs)])
     program.indices(

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -30,8 +30,8 @@ class Version(NamedTuple):
 
 
 def _with_watch(small: Small, watch: Watch | None) -> Small:
-    assert isinstance(whole := small.controller, ModelBased)
-    agent = replace(whole.agents[0], watch=watch)  # type: ignore[type-var]
+    whole: Any = small.controller
+    agent = replace(whole.agents[0], watch=watch)
     return replace(small, controller=ModelBased([agent], whole.idle))
 
 

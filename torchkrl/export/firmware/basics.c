@@ -73,7 +73,8 @@ HELPER int is_number(const float *x)
 /* exp(-x / 2) for x >= 0, in a fixed time and with no library. */
 HELPER float gaussian(float x)
 {
-    float power = clamp(0.72134752f * x, 0.0f, 100.0f), scale;
+    /* Not by `clamp`, whose call would slow a policy by a tenth. */
+    float power = x > 138 ? 100 : x > 0 ? 0.72134752f * x : 0, scale;
     int whole = (int)(power + 0.5f);
     uint32_t bits = (uint32_t)(127 - whole) << 23;
     float y = ((float)whole - power) * 0.69314718f;

@@ -43,6 +43,7 @@ def _tracker_bytes(macros: dict[str, Any]) -> int:
         (700, actions > 1),
         (400, actions > 2),
         (300, max(readings, actions) > 3),
+        (200, macros["UNCERTAIN"] > 8),
         (1600, macros["LIMITED"]),
         (400, macros["LIMITED"] > 1),
         (100, macros["STAGES"] > 1),

@@ -3,12 +3,20 @@
 #include <stdint.h>
 #include <string.h>
 
-/* AVR would copy plain constants to RAM. */
+/* GCC would turn loops into calls to the library's memcpy and memset, which take 470 bytes.
+ * The other passes here trade much flash for little time. */
+#if defined __GNUC__ && __GNUC__ >= 8 && !defined __clang__
+#pragma GCC optimize("no-tree-loop-distribute-patterns")
+#pragma GCC optimize("no-move-loop-invariants", "no-tree-loop-im", "no-schedule-insns", "no-caller-saves")
+#endif
+
+/* AVR would copy plain constants to RAM. An entry that the compiler knows needs no reading. */
 #ifdef __AVR__
 #include <avr/pgmspace.h>
 #define FLASH PROGMEM
-#define AT(table, i) pgm_read_float(&(table)[i])
-#define INDEX(table, i) ((int)(int16_t)pgm_read_word(&(table)[i]))
+#define AT(table, i) (__builtin_constant_p((table)[i]) ? (table)[i] : pgm_read_float(&(table)[i]))
+#define INDEX(table, i) (__builtin_constant_p((table)[i]) ? (int)(table)[i] \
+    : sizeof *(table) == 1 ? (int8_t)pgm_read_byte(&(table)[i]) : (int16_t)pgm_read_word(&(table)[i]))
 #else
 #define FLASH
 #define AT(table, i) ((table)[i])
@@ -27,19 +35,31 @@
 #define OFTEN __attribute__((hot))
 #define APART __attribute__((noinline))
 #define HELPER static inline __attribute__((unused))
+#define SHARED static __attribute__((noinline, unused))
 #define TABLE static const __attribute__((unused))
 #else
 #define SELDOM
 #define OFTEN
 #define APART
 #define HELPER static inline
+#define SHARED static
 #define TABLE static const
 #endif
 
 /* Inlined everywhere, it would take a tenth of a tracker's flash. */
-static APART float clamp(float x, float low, float high)
+SHARED float clamp(float x, float low, float high)
 {
     return x > high ? high : x > low ? x : low;
+}
+
+SHARED void copy(float *target, const float *source, int count)
+{
+    EACH(i, count) target[i] = source[i];
+}
+
+SHARED void zero(float *target, int count)
+{
+    EACH(i, count) target[i] = 0;
 }
 
 /* By its bits and its address, since -ffast-math takes any float that is passed to be finite. */
@@ -53,7 +73,8 @@ HELPER int is_number(const float *x)
 /* exp(-x / 2) for x >= 0, in a fixed time and with no library. */
 HELPER float gaussian(float x)
 {
-    float power = clamp(0.72134752f * x, 0.0f, 100.0f), scale;
+    /* Not by `clamp`, whose call would slow a policy by a tenth. */
+    float power = x > 138 ? 100 : x > 0 ? 0.72134752f * x : 0, scale;
     int whole = (int)(power + 0.5f);
     uint32_t bits = (uint32_t)(127 - whole) << 23;
     float y = ((float)whole - power) * 0.69314718f;

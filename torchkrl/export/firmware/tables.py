@@ -61,7 +61,8 @@ def add_filter(
     program.define(REGRESSORS=len(law.z_source), LAW_CENTRES=law.law_centres.shape[1])
     program.define(SCENARIOS=len(law.trend), LOADS=len(noise.drift), PAIRS=len(pairs))
     program.define(ANGLES=bool(law.is_angle.any()), ONE_HOT=model.encoding.one_hot)
-    program.define(STEADY=bool(len(noise.steady)))
+    bounded = bool(np.isfinite([noise.reading_low, noise.reading_high]).any())
+    program.define(STEADY=bool(len(noise.steady)), BOUNDED=bounded)
     program.indices(first_source=[*observer.singles, *(pair[0] for pair in pairs)])
     program.indices(
         sine_source=[-1] * len(observer.singles) + [pair[1] for pair in pairs] if pairs else []
@@ -111,6 +112,7 @@ def add_tracker(program: Program, tracker: Tracker) -> None:
     program.state |= {name: size for name, size in sizes if name not in FLAGS}
     program.parts += ["qp", "prediction", "redundancy", "tracker"]
     known = _known(law, problem)
+    program.define(LONGEST_DELAY=law.tap_delay.max())
     program.define(RESPONSES=(responses := int(known.sum())))
     program.indices(sample_starts=[0, *known.cumsum()])
     tabulated = bool(law.linear) and law.readings * responses <= MOST_TABULATED
@@ -120,7 +122,7 @@ def add_tracker(program: Program, tracker: Tracker) -> None:
     unknowns, rows = program.state["plan"], samples * limited
     triangle, values = math.comb(unknowns + 1, 2), law.uncertain + len(law.tap_input)
     programme = triangle + 3 * unknowns + (0 if tabulated else limited * responses) + 2 * rows + 3
-    work = 4 * law.readings + 2 * values + 2 * law.effects + rows + 1
+    work = 5 * law.readings + 2 * values + 2 * law.effects + rows + 1
     directions = 0 if tabulated else law.uncertain
     deepest = max((directions + law.readings) * unknowns, triangle + 2 * unknowns + 5 * rows // 4)
     # The filter has left the stack by then.
@@ -148,11 +150,12 @@ def add_watch(program: Program, watch: Watch | None, tracker: Tracker, task: Tas
     thresholds = thresholds_of(watch, tracker.law, tracker.problem, task)
     law = with_longer_history(tracker.law, thresholds)
     program.add(thresholds)
-    program.define(ADAPTS=bool(watch.adapt), STATE_SIZE=law.state_size)
+    fits = bool(watch.adapt or thresholds.candidates > 1 or watch.changed_gain.isfinite().any())
+    program.define(FITS=fits, ADAPTS=bool(watch.adapt), STATE_SIZE=law.state_size)
     program.state |= {"x": law.state_size, **findings_sizes(law, thresholds)}
-    program.parts += ["screening", "response", "adaptation"]
+    program.parts += ["screening", "response"] + ["adaptation"] * fits
     entries, values = law.uncertain + law.readings, law.uncertain + len(law.tap_input)
     rolling = 2 * law.readings * (values + entries * law.effects) * law.effects
-    fitting = 12 * law.effects**3
-    program.operations += 2 * _law_operations(law) + 2 * thresholds.candidates * (rolling + fitting)
+    fitting = 2 * thresholds.candidates * (rolling + 12 * law.effects**3)
+    program.operations += (1 + fits) * _law_operations(law) + fits * fitting
     program.operations += program.operations * thresholds.latest_used // tracker.horizon // 4

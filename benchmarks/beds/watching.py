@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks.beds import loops, pid, runner, troubles, verify_heater
 from benchmarks.beds.draws import SEEDS, Draw, generator, log_uniform, train_gp_mpc
 from benchmarks.beds.process_logs import write_log
-from benchmarks.beds.processes import FAMILIES, TEXTBOOK, Loop, Signals, draw_loop
+from benchmarks.beds.processes import FAMILIES, TEXTBOOK, Array, Loop, Signals, draw_loop
 from benchmarks.beds.store import remembered
 from benchmarks.beds.troubles import CHANGES, FAULTS, RUN_AWAY, Fault, follow
 
@@ -57,22 +57,19 @@ def variant(policy: Any, adapt: bool | str | None, trip: bool = False) -> Any:
     return type(policy)(controller, replace(task, tracking=tracking, safe_action=safe), "cpu")
 
 
-def changes(draw: Draw, loop: Loop, policy: Any) -> dict[Any, Any]:
-    """For each mode and change, the error over the rival's, and whether the change was reported."""
-    signals, gains = loop.trial("judging"), remembered(pid.rival_gains, *draw[:2])
-    rival = pid.simulate(loop.plant, loop.rest[0], gains, signals, 0 * signals.noise)[0]
-    found = {}
-    for mode in MODES:
-        own = variant(policy, mode)
-        for change in CHANGES:
-            plant, trial = troubles.changed(loop, change)
-            trace = follow(plant, own, trial)
-            ratio = abs(trace.true - trial.setpoints).mean() / abs(rival - trial.setpoints).mean()
-            found[mode, change] = min(ratio, loops.WORST), PLANT_CHANGED in trace.statuses
+def changes(loop: Loop, rival_gains: Array, policy: Any) -> dict[str, Any]:
+    """For each change, the error over the rival's, and whether the change was reported."""
+    signals, found = loop.trial("judging"), {}
+    rival = pid.simulate(loop.plant, loop.rest[0], rival_gains, signals, 0 * signals.noise)[0]
+    for change in CHANGES:
+        plant, trial = troubles.changed(loop, change)
+        trace = follow(plant, policy, trial)
+        ratio = abs(trace.true - trial.setpoints).mean() / abs(rival - trial.setpoints).mean()
+        found[change] = min(ratio, loops.WORST), PLANT_CHANGED in trace.statuses
     return found
 
 
-def _excursions(loop: Loop, signals: Signals, fault: Fault, actions: Any) -> tuple[float, float]:
+def _excursions(loop: Loop, signals: Signals, fault: Fault, actions: Array) -> tuple[float, float]:
     """Of the true output past its setpoint: up to the end of these actions, and with none after.
 
     An output that is still coming down from an earlier setpoint is not past it.
@@ -85,10 +82,9 @@ def _excursions(loop: Loop, signals: Signals, fault: Fault, actions: Any) -> tup
     return past[: max(len(actions) - fault.start, 1)].max(), past.max()
 
 
-def faults(loop: Loop, policy: Any) -> dict[str, Any]:
+def faults(loop: Loop, tripping: Any, blind: Any) -> dict[str, Any]:
     """For each fault: whether the trip was in time, and its worst excursion and the rival's."""
-    tripping, blind, cases = variant(policy, "gentler", True), variant(policy, None), {}
-    life = troubles.long_life(loop, HEALTHY)
+    life, cases = troubles.long_life(loop, HEALTHY), {}
     life = life._replace(setpoints=life.setpoints.clip(-15, 15))  # The rule trips on others.
     healthy = follow(loop, blind, life).seen[:, 0], life.setpoints[:, 0]
     for kind in FAULTS:
@@ -128,35 +124,57 @@ def measure(which: runner.Candidate, steps: int, draw: Draw) -> dict[Any, Any]:
     import torchkrl
 
     policy, loop = torchkrl.load(which.result_file(draw).with_name("run")), loop_of(draw)
-    found = changes(draw, loop, policy) | ({} if draw.family in RUN_AWAY else faults(loop, policy))
+    gains, found = remembered(pid.rival_gains, *draw[:2]), {}
+    for mode in MODES:
+        found |= {(mode, x): own for x, own in changes(loop, gains, variant(policy, mode)).items()}
+    if draw.family not in RUN_AWAY:
+        found |= faults(loop, variant(policy, "gentler", True), variant(policy, None))
     found |= {"spike": spike(loop, policy), "alarms": alarms(loop, policy, steps)}
     print(draw, found, file=sys.stderr, flush=True)
     return found
 
 
-def table(found: list[dict[Any, Any]]) -> str:
-    def column(key: Any) -> Any:
-        return np.array([each[key] for each in found if key in each], float).T
+Found = list[dict[Any, Any]]
 
-    def spread(values: Any) -> str:
-        return "{:.2f}, {:.2f}, {:.2f}".format(*np.quantile(values, [0.5, 0.9, 1]))
 
+def _column(found: Found, key: Any) -> Array:
+    return np.array([each[key] for each in found if key in each], float).T
+
+
+def _spread(values: Array) -> str:
+    return "{:.2f}, {:.2f}, {:.2f}".format(*np.quantile(values, [0.5, 0.9, 1]))
+
+
+def change_lines(found: Found, mode: bool | str) -> list[str]:
+    lines = [f"adapt={mode}: error over the rival's; share under 2; share PLANT_CHANGED"]
+    for change in CHANGES:
+        ratios, said = _column(found, (mode, change))
+        lines.append(
+            f"{change:>14}: {_spread(ratios)}; {np.mean(ratios < 2):.1%}; {said.mean():.1%}"
+        )
+    return lines
+
+
+def fault_lines(found: Found) -> list[str]:
+    lines = ["Faults: trips in time; the true excursion; and that under Klipper's rule"]
+    for kind in FAULTS if any(FAULTS[0] in each for each in found) else ():
+        in_time, ours, theirs = _column(found, kind)
+        count = f"{in_time.sum():.0f} of {len(ours)}"
+        lines.append(f"{kind:>14}: {count}; {_spread(ours)}; {_spread(theirs)}")
+    return lines
+
+
+def table(found: Found) -> str:
     lines = [f"{len(found)} loops. Three figures are the median, the worst tenth and the worst."]
     for mode in MODES:
-        lines.append(f"adapt={mode}: error over the rival's; share under 2; share PLANT_CHANGED")
-        for change in CHANGES:
-            ratios, said = column((mode, change))
-            shares = f"{np.mean(ratios < 2):.1%}; {said.mean():.1%}"
-            lines.append(f"{change:>14}: {spread(ratios)}; {shares}")
-        cost = column((mode, "same"))[0] / column((False, "same"))[0]
-        lines.append(f"{'its cost':>14}: {spread(cost)}; mean {cost.mean():.3f}")
-    lines.append("Faults: trips in time; the true excursion; and that under Klipper's rule")
-    for kind in FAULTS:
-        in_time, ours, theirs = column(kind)
-        count = f"{in_time.sum():.0f} of {len(ours)}"
-        lines.append(f"{kind:>14}: {count}; {spread(ours)}; {spread(theirs)}")
-    moves, (changed, silent) = column("spike"), column("alarms").sum(1)
-    lines.append(f"Spikes, in noises: {spread(moves)}. {sum(moves < 3)} loops are under 3.")
+        cost = _column(found, (mode, "same"))[0] / _column(found, (False, "same"))[0]
+        lines += [
+            *change_lines(found, mode),
+            f"{'cost':>14}: {_spread(cost)}; mean {cost.mean():.3f}",
+        ]
+    moves, (changed, silent) = _column(found, "spike"), _column(found, "alarms").sum(1)
+    lines += fault_lines(found)
+    lines.append(f"Spikes, in noises: {_spread(moves)}. {sum(moves < 3)} loops are under 3.")
     lines.append(f"False alarms: {changed:.0f} loops PLANT_CHANGED, {silent:.0f} NO_RESPONSE.")
     return "\n".join(lines)
 

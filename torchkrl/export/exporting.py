@@ -162,7 +162,8 @@ def export(
         linear = linearised(agent, trials)
         logger.warning(
             "%s cannot carry the solver, so the file has a linear law distilled from it. That "
-            "keeps max_move, but limits only by bounding the setpoint. mcu has the solver.",
+            "keeps max_move, but limits only by bounding the setpoint. It watches nothing, so "
+            "it neither adapts nor trips. mcu does all that.",
             format,
         )
         write_atomically(out, render_tracker(linear, policy.task, format))

@@ -49,32 +49,6 @@ static APART SELDOM void roll(const PREFIX_state *state, int candidate, fitting 
     }
 }
 
-/* One step of the filter, and of the sums. */
-static SELDOM void add_evidence(PREFIX_state *state, const float *seen, const unsigned char *known, fitting *t, scratch *s)
-{
-    float innovation[READINGS];
-    run_on(state, state->first_model, 0, s);
-    EACH(k, READINGS) innovation[k] = known[k] ? apart(k, seen[k], state->first_model[k]) : 0;
-    EACH(entry, BELIEF) EACH(k, READINGS) state->first_model[entry] += AT(filter_gain, entry * READINGS + k) * innovation[k];
-    keep_angles(state->first_model);
-    copy(t->rolled, state->sensitivity, BELIEF * EFFECTS);
-    EACH(candidate, CANDIDATES) {
-        roll(state, candidate, t, s);
-        if (!candidate) copy(state->sensitivity, t->rolled, BELIEF * EFFECTS);
-    }
-    forget(state, 1 - FORGETTING);
-    EACH(k, READINGS) if (known[k]) {
-        float weight = AT(precision, k), target = innovation[k];
-        EACH(i, EFFECTS) target += t->regressors[LATEST][k][i]; /* What the actions have to explain. */
-        state->energy[0] += weight * target * target;
-        EACH(c, CANDIDATES) EACH(i, EFFECTS) {
-            float own = weight * t->regressors[c][k][i];
-            state->cross[c * EFFECTS + i] += own * target;
-            EACH(j, i + 1) state->gram[GRAM(c, i, j)] += own * t->regressors[c][k][j];
-        }
-    }
-}
-
 /* Half the slope of the squared innovations by gain i, downhill. */
 static APART OFTEN float unexplained(const PREFIX_state *state, int candidate, const float *gains, int i)
 {
@@ -90,6 +64,40 @@ static APART SELDOM float misfit(const PREFIX_state *state, int candidate, const
     EACH(i, EFFECTS) total -= gains[i] * (state->cross[candidate * EFFECTS + i] + unexplained(state, candidate, gains, i));
     /* The last term is what rounding can leave of the others in a float. */
     return total + CHANCE + 1e-5f * state->energy[0];
+}
+
+/* The believed gains go into `gains`. */
+static APART SELDOM float misfit_believed(const PREFIX_state *state, float *gains)
+{
+    EACH(i, EFFECTS) gains[i] = 1 + state->surplus[i];
+    return misfit(state, LATEST - (int)state->late[0], gains);
+}
+
+/* One step of the filter, and of the sums. */
+static SELDOM void add_evidence(PREFIX_state *state, const float *seen, const unsigned char *known, fitting *t, scratch *s)
+{
+    float innovation[READINGS], gains[EFFECTS];
+    run_on(state, state->first_model, 0, s);
+    EACH(k, READINGS) innovation[k] = known[k] ? apart(k, seen[k], state->first_model[k]) : 0;
+    EACH(entry, BELIEF) EACH(k, READINGS) state->first_model[entry] += AT(filter_gain, entry * READINGS + k) * innovation[k];
+    keep_angles(state->first_model);
+    copy(t->rolled, state->sensitivity, BELIEF * EFFECTS);
+    EACH(candidate, CANDIDATES) {
+        roll(state, candidate, t, s);
+        if (!candidate) copy(state->sensitivity, t->rolled, BELIEF * EFFECTS);
+    }
+    /* Fortescue's variable forgetting, or one large load would hide the evidence for long. */
+    forget(state, 1 - clamp(misfit_believed(state, gains) * (FORGETTING / USUAL_MISFIT), FORGETTING, MOST_FORGETTING));
+    EACH(k, READINGS) if (known[k]) {
+        float weight = AT(precision, k), target = innovation[k];
+        EACH(i, EFFECTS) target += t->regressors[LATEST][k][i]; /* What the actions have to explain. */
+        state->energy[0] += weight * target * target;
+        EACH(c, CANDIDATES) EACH(i, EFFECTS) {
+            float own = weight * t->regressors[c][k][i];
+            state->cross[c * EFFECTS + i] += own * target;
+            EACH(j, i + 1) state->gram[GRAM(c, i, j)] += own * t->regressors[c][k][j];
+        }
+    }
 }
 
 /* By Gauss-Seidel sweeps. A ridge keeps an action that has not moved at its believed gain. */
@@ -140,10 +148,8 @@ static SELDOM void estimate_anew(PREFIX_state *state, fitting *t, scratch *s)
  * a while, and a gain may fall only after a setpoint has `stepped`. */
 static APART SELDOM void revise(PREFIX_state *state, int calm, int stepped)
 {
-    float gains[EFFECTS], best_gains[EFFECTS] = {0}, before, least = FAR;
+    float gains[EFFECTS], best_gains[EFFECTS] = {0}, before = misfit_believed(state, gains), least = FAR;
     int now = LATEST - (int)state->late[0], best = 0, better;
-    EACH(i, EFFECTS) gains[i] = 1 + state->surplus[i];
-    before = misfit(state, now, gains);
     for (int candidate = calm ? now : 0; candidate < (calm ? now + 1 : CANDIDATES); candidate++) {
         fit_gains(state, candidate, calm || !stepped, gains);
         float own = misfit(state, candidate, gains);
@@ -160,17 +166,15 @@ static APART SELDOM void revise(PREFIX_state *state, int calm, int stepped)
 /* A load that comes with a step of the setpoint looks like a gain, but not for long. */
 static SELDOM void weigh_proof(PREFIX_state *state)
 {
-    float gains[EFFECTS], ones[EFFECTS], most = 1;
-    int far = fabsf(state->late[0]) > CHANGED_LATE;
+    float gains[EFFECTS], ones[EFFECTS], believed = misfit_believed(state, gains);
+    int far = fabsf(state->late[0]) > CHANGED_LATE, better = state->proof[0] > HORIZON;
     EACH(i, EFFECTS) {
-        gains[i] = 1 + state->surplus[i], ones[i] = 1;
+        ones[i] = 1;
         far |= gains[i] * AT(changed_gain, i) <= 1 || gains[i] >= AT(changed_gain, i);
-        most = clamp(gains[i] / AT(changed_gain, i), most, FAR);
+        better |= gains[i] > PLAINLY * AT(changed_gain, i);
     }
-    if (far && state->proof[0] > HORIZON) return;
-    /* A far stronger plant is more urgent, and no likely error of the model. */
-    far &= misfit(state, LATEST - (int)state->late[0], gains) < clamp(PROVEN * most * most, 0, CALMER) * misfit(state, LATEST, ones);
-    state->proof[0] = far ? state->proof[0] + 1 : 0;
+    better |= believed < PROVEN * misfit(state, LATEST, ones);
+    state->proof[0] = far && better ? state->proof[0] + 1 : 0;
 }
 
 /* Nothing is learned while a reading owes an answer. What a failed one showed is dropped. */

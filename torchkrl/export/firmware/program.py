@@ -149,4 +149,4 @@ class Program:
         for table, (kind, cells) in self.tables.items():
             rows = textwrap.wrap(", ".join(cells or ["0"]), 96, break_on_hyphens=False)
             lines += ["\n    ".join([f"TABLE {kind} {table}[] FLASH = {{", *rows]) + "\n};"]
-        return "\n".join([*lines, "", *map(part, self.parts)])
+        return "\n".join([*lines, "", *map(part, ["bounds", *self.parts])])

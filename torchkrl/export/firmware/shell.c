@@ -75,11 +75,8 @@ SELDOM int PREFIX_step(PREFIX_state *state, const float *observation, const floa
         fall_back(state);
     } else {
         EACH(i, OBSERVED) {
-#if LIMITS
-            float value = INDEX(wraps, i) ? wrapped(seen[i]) : seen[i];
-            past |= known[i] && (value < AT(declared_low, i) || value > AT(declared_high, i));
-#endif
-            far |= seen[i] < AT(known_low, i) || seen[i] > AT(known_high, i);
+            past |= known[i] && is_past(i, seen[i]);
+            far |= is_far(i, seen[i]);
             seen[i] = clamp(seen[i], AT(observation_low, i), AT(observation_high, i));
         }
         status = act(state, seen, known);

@@ -1,10 +1,13 @@
 /* A tracker's step between the shell's checks, as in policies/numba_step.py. */
 #if WATCHING
-/* Impossible readings are not `known` until they are believed. Returns whether there are any. */
-static APART SELDOM int screen(PREFIX_state *state, const float *seen, unsigned char *known)
+/* Impossible readings are not `known` until they are believed. Returns whether there are any.
+ * One that is far from the data is believed only if it is past a limit and no action is safe. */
+static APART SELDOM int screen(PREFIX_state *state, float *seen, unsigned char *known)
 {
-    int jumped = count_jumps(state, seen, known), believed = jumped && state->jumps[0] > BRIDGE;
-    EACH(k, READINGS) believed &= !known[k] || (seen[k] >= AT(known_low, k) && seen[k] <= AT(known_high, k));
+    int jumped, believed;
+    EACH(k, READINGS) seen[k] = clamp(seen[k], AT(observation_low, k), AT(observation_high, k));
+    jumped = count_jumps(state, seen, known), believed = jumped && state->jumps[0] > BRIDGE;
+    EACH(k, READINGS) believed &= !known[k] || !is_far(k, seen[k]) || (!SAFE_ACTION && is_past(k, seen[k]));
     if (believed) state->jumps[0] = 0;
     EACH(k, state->begun && jumped ? READINGS : 0) {
         if (believed) state->unsettled[0] = HORIZON, state->residual[k] = known[k] ? apart(k, seen[k], state->x[k]) : 0;

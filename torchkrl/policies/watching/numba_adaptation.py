@@ -206,16 +206,14 @@ def revise(m: Law, v: Thresholds, f: Findings, calm: bool, stepped: bool, t: Fit
 @leaf
 def weigh_proof(m: Law, p: Problem, v: Thresholds, f: Findings, t: Fitting) -> None:
     """A load that comes with a step of the setpoint looks like a gain, but not for long."""
-    far, plain = abs(f.late[0]) > v.changed_late, False
+    believed = misfit_believed(v, f, t.gains)
+    far, better = abs(f.late[0]) > v.changed_late, f.proof[0] > len(p.block_of)
     for i in range(m.effects):
-        t.gains[i], t.best[i] = 1 + f.surplus[i], 1.0
+        t.best[i] = 1.0
         far |= not 1 / v.changed_gain[i] < t.gains[i] < v.changed_gain[i]
-        plain |= t.gains[i] > v.plainly * v.changed_gain[i]
-    if not far:
-        f.proof[0] = 0
-    elif f.proof[0] <= len(p.block_of):
-        better = plain or misfit_believed(v, f, t.gains) < v.proven * misfit(v, f, v.latest, t.best)
-        f.proof[0] = f.proof[0] + 1 if better else 0.0
+        better |= t.gains[i] > v.plainly * v.changed_gain[i]
+    better |= believed < v.proven * misfit(v, f, v.latest, t.best)
+    f.proof[0] = f.proof[0] + 1 if far and better else 0.0
 
 
 @leaf

@@ -115,7 +115,7 @@ def test_a_reading_that_stays_past_a_limit_turns_the_power_off(timid, reading):
         actions, statuses = zip(*steps, strict=True)
         assert statuses[:4] == (*[torchkrl.PolicyStatus.BRIDGED] * 3, PAST_LIMIT)
         assert statuses[-1] == torchkrl.PolicyStatus.NO_RESPONSE
-        assert max(actions[10:]) < 0.01
+        assert max(actions[3 + 10 :]) < 0.01
 
 
 @pytest.mark.parametrize("steps", [1, 4])

@@ -137,6 +137,7 @@ def update(
     m: Law,
     n: Noise,
     p: Problem,
+    g: Guard,
     v: Thresholds,
     memory: Memory,
     e: Estimate,
@@ -145,7 +146,7 @@ def update(
     t: Fitting,
     s: Scratch,
 ) -> None:
-    """Take the readings in. One that does not answer shows no load."""
+    """Take the readings in. One that does not answer shows no load, but a limit comes first."""
     if v.watching:
         # First, since a spike may be the start of a sharp response.
         add_evidence(m, n, v, e, f, seen, t, s)
@@ -157,7 +158,10 @@ def update(
     correct(m, n, e, seen, s)
     if v.watching:
         for k in range(m.readings):
-            e.load[k] = t.load[k] if is_silent(v, f, k) else e.load[k]
+            # After a jump past a limit, no load may be trusted to bring the reading back.
+            relents = f.unsettled[0] > 0 and f.way[k] * (e.load[k] - t.load[k]) > 0
+            if relents if is_past(g, k, f.last_reading[k]) else is_silent(v, f, k):
+                e.load[k] = t.load[k]
         adapt(m, p, v, e, memory, f, t, s)
         correct_model(m, f, s)
         for k in range(m.readings):
@@ -219,7 +223,7 @@ def step(
             seen[i] = clamp(seen[i], g.observation_low[i], g.observation_high[i])
     keep_angles(m, seen)
     if begun:
-        update(m, n, p, v, memory, e, f, seen, t, s)
+        update(m, n, p, g, v, memory, e, f, seen, t, s)
     if not begun or is_lost(m, e):
         for i in range(len(seen)):
             seen[i] = seen[i] if math.isfinite(seen[i]) else 0.0

@@ -33,12 +33,12 @@ static SELDOM int count_jumps(PREFIX_state *state, const float *seen, const unsi
     return jumped;
 }
 
-/* A spike is no longer `known`. If the move is real, the next reading shows it. */
+/* A spike is no longer `known`. If the move is real, the next reading shows it. A repeat is no spike. */
 static SELDOM void drop_spikes(PREFIX_state *state, const float *seen, unsigned char *known)
 {
     EACH(k, READINGS) if (known[k]) {
         float surprise = surprise_of(state, seen, k);
-        known[k] = surprise <= allowance(state, k);
+        known[k] = surprise <= allowance(state, k) || state->repeats[k] > 0;
         state->surprise[k] = surprise;
     }
 }

@@ -16,7 +16,7 @@ static APART SELDOM int screen(PREFIX_state *state, float *seen, unsigned char *
     return jumped && !believed;
 }
 
-/* Take the readings in. One that does not answer shows no load. */
+/* Take the readings in. One that does not answer shows no load, but a limit comes first. */
 static APART SELDOM void update(PREFIX_state *state, const float *seen, unsigned char *known)
 {
     float load[READINGS];
@@ -30,7 +30,11 @@ static APART SELDOM void update(PREFIX_state *state, const float *seen, unsigned
     rebase(state, seen, known, state->unsettled[0] > 0 ? reach : jump);
     EACH(k, READINGS) load[k] = state->load[k];
     correct(state, seen, known);
-    EACH(k, READINGS) if (is_silent(state, k)) state->load[k] = load[k];
+    EACH(k, READINGS) {
+        /* After a jump past a limit, no load may be trusted to bring the reading back. */
+        int relents = state->unsettled[0] > 0 && state->way[k] * (state->load[k] - load[k]) > 0;
+        if (is_past(k, state->last_reading[k]) ? relents : is_silent(state, k)) state->load[k] = load[k];
+    }
 #if FITS
     adapt(state, &t, &s);
 #endif

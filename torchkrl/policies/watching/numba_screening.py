@@ -45,9 +45,9 @@ def count_jumps(m: Law, v: Thresholds, e: Estimate, f: Findings, seen: Array, be
 
 @leaf
 def drop_spikes(m: Law, v: Thresholds, e: Estimate, f: Findings, seen: Array) -> None:
-    """A spike becomes NaN. If the move is real, the next reading shows it."""
+    """A spike becomes NaN. If the move is real, the next reading shows it. A repeat is no spike."""
     for k in range(m.readings):
         if math.isfinite(seen[k]):
             surprise, most = surprise_of(m, e, f, seen, k), allowance(v, f, k)
-            seen[k] = math.nan if surprise > most else seen[k]
+            seen[k] = math.nan if surprise > most and not f.repeats[k] else seen[k]
             f.surprise[k] = surprise

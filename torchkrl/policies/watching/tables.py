@@ -22,8 +22,8 @@ ANSWERED = 0.1
 # Unless it repeats, a reading must lie so many large moves short of its free run to miss one.
 WIDER = 2.0
 # Higher gains are believed if they leave at most this share of the squared innovations. Any other
-# belief must leave at most the second, for that share of a horizon. A load looks like a weak plant.
-CALMER, BOLDER, WAIT = 0.6, 0.3, 0.5
+# belief must leave at most the second, for so many times the patience. Loads look like lower gains.
+CALMER, BOLDER, WAIT = 0.6, 0.3, 1.5
 # In units of the innovations' variance: what chance explains, and the price of a squared change in
 # a gain's factor.
 CHANCE, RIDGE = 10.0, 60.0
@@ -182,6 +182,7 @@ def with_longer_history(law: Law, thresholds: Thresholds) -> Law:
 def thresholds_of(watch: Watch | None, law: Law, problem: Problem, task: Task) -> Thresholds:
     """With no watch they are empty."""
     own, horizon = watch or NO_WATCH, len(problem.block_of)
+    patience = max([2.0, *own.patience.tolist()])
     used = {
         True: (LEAST_GAIN - 1, MOST_GAIN - 1, own.earliest, own.latest),
         "gentler": (0.0, MOST_GAIN - 1, 0, own.latest),
@@ -200,7 +201,7 @@ def thresholds_of(watch: Watch | None, law: Law, problem: Problem, task: Task) -
         precision=1 / own.innovation_variance,
         heeded=np.minimum(heeded, problem.max_move / 2),
         forgetting=1 / (MEMORY * horizon),
-        wait=WAIT * horizon,
+        wait=min(WAIT * patience, horizon / 2),
         usual_misfit=USUAL * law.readings * MEMORY * horizon,
-        most_forgetting=1 / max([2, *own.patience.tolist()]),
+        most_forgetting=1 / patience,
     )

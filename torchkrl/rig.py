@@ -197,9 +197,8 @@ class Rig:
         """Whether these readings are impossible, or one of them does not answer the actions."""
         if self.status in (PolicyStatus.BRIDGED, PolicyStatus.NO_READING):
             return bool(self.health) and all(map(math.isfinite, seen))
-        return self.status == PolicyStatus.NO_RESPONSE and not all(
-            self.health["answering"].values()
-        )
+        silent = self.status == PolicyStatus.NO_RESPONSE
+        return silent and not all(self.health["answering"].values())
 
     def step(
         self,

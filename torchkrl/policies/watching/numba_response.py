@@ -71,7 +71,7 @@ def check_reading(
     if f.repeats[k] == 0 and (answered or arrived):
         start_free_run(m, e, f, k)
     elif not is_silent(v, f, k):
-        side = way if way else math.copysign(1.0, expected)
+        side = way if way else -1.0 if expected < 0 else 1.0
         short = side * apart(m, k, f.free_run[k], seen)
         repeating = f.repeats[k] > v.patience[k]
         wide = short > (large if repeating else v.wider * large)

@@ -179,7 +179,7 @@ class Rig:
         """The readings as numbers, and what has to be added to the row before."""
         task, policy, rows = self._run.learner.task, self._policy, self._trial.rows
         self._check_open()
-        seen = (policy._reading(observation, disturbances) / task.scales("cpu").numpy()).tolist()
+        seen = (policy._reading(observation, disturbances)[0] / task.scales("cpu").numpy()).tolist()
         if not rows:
             return seen, None
         if reward is None and not task.tracking:
@@ -208,6 +208,8 @@ class Rig:
         setpoint: ArrayLike | None = None,
         applied: ArrayLike | None = None,
         disturbances: ArrayLike | None = None,
+        band: tuple[ArrayLike | None, ArrayLike | None] | None = None,
+        prices: ArrayLike | None = None,
     ) -> np.ndarray:
         """As `Policy.step`. `reward` is that of the step before, so the first has none."""
         self._check_open()
@@ -215,7 +217,12 @@ class Rig:
         try:
             seen, before = self._record(observation, reward, applied, disturbances)
             action = self._policy.step(
-                observation, setpoint, applied=applied, disturbances=disturbances
+                observation,
+                setpoint,
+                applied=applied,
+                disturbances=disturbances,
+                band=band,
+                prices=prices,
             )
             if before is not None:
                 rows[-1] = before

@@ -39,6 +39,10 @@ class Tracking(NamedTuple):
     max_sensitivity: float
     adapt: bool | str
     trip: bool
+    # With NaN for an output or an action that has none. A band is its low and its high ends.
+    band: list[list[float]] | None = None
+    prices: list[float] | None = None
+    preferred: list[float] | None = None
 
 
 @dataclass(frozen=True)

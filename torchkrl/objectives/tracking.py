@@ -7,7 +7,8 @@ Over the stages k of a plan, with readings y and actions u, the cost is
          + cost(y[k], u[k])
 
 where stage k is k steps ahead, and H is the pseudo-Huber loss. It is subject to the actions' bounds
-and `max_move`, and, softly, to the `limits`.
+and `max_move`, and, softly, to the `limits`. An output with a band has as its setpoint the nearest
+point in it to its own path or, under prices, to that of the economic plan.
 """
 
 from dataclasses import KW_ONLY
@@ -60,10 +61,16 @@ class Setpoints(StateReward):
 
 @record("tracking_objective")
 class TrackingObjective(Objective):
-    """What `Track` asks for. Its moves cost too, which only the tracker can plan for."""
+    """What `Track` asks for. Its moves cost too, which only the tracker can plan for.
+
+    `band` is NaN for an output that has none, and so is `preferred` for an action.
+    """
 
     reward: Setpoints
     _: KW_ONLY
     limits: Limits
     max_move: Float[Tensor, "action"]
     move_weight: float
+    band: Float[Tensor, "low_high=2 output"] | None = None
+    prices: Float[Tensor, "action"] | None = None
+    preferred: Float[Tensor, "action"] | None = None

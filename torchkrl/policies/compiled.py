@@ -16,7 +16,7 @@ from torchkrl.models.kalman import KalmanFilter, Load
 from torchkrl.models.observer import Observer
 from torchkrl.models.tables import Array, noise_of
 from torchkrl.parallel import one_thread
-from torchkrl.planners.tracking.tables import Memory, memory_sizes
+from torchkrl.planners.tracking.tables import Ahead, Memory, memory_sizes
 from torchkrl.planners.tracking.tracker import Tracker
 from torchkrl.policies.agent import Agent
 from torchkrl.policies.status import PolicyStatus
@@ -30,6 +30,7 @@ from torchkrl.policies.watching.tables import (
 from torchkrl.spaces import as_array
 
 STATUSES = {status.value: status for status in PolicyStatus}
+NOTHING_AHEAD = Ahead.of()
 
 
 def has_plain_filter(agent: Any) -> bool:
@@ -62,6 +63,7 @@ class CompiledTracker:
         guard = guard_of(
             task, origin, tracker.known.bounds(origin.device), tracker.observation_bounds
         )
+        problem = problem._replace(unit=guard.unit)
         thresholds = thresholds_of(agent.watch, tracker.law, problem, task)
         law = with_longer_history(tracker.law, thresholds)
         self.tables = law, noise_of(agent.filter, origin), problem, guard, thresholds
@@ -83,19 +85,20 @@ class CompiledTracker:
         """A view of that field in the first point's state."""
         return self.rows[0, self._parts[name]]
 
-    def _bound(self, *tables: Any) -> Callable[[], int]:
+    def _bound(self, *tables: Any) -> Callable[[Ahead], int]:
         from torchkrl.policies.numba_step import bound_step
 
         return bound_step(*tables, self.edges, self.rows, *self._given, *self._scratch)
 
-    def _with_own_parts(self) -> int:
-        law, noise, _, *rest = self.tables
-        own = self.tracker.joined(law, self.part("x"), self.part("plan"), *self._scratch[:3])
+    def _with_own_parts(self, ahead: Ahead) -> int:
+        law, noise, problem, *rest = self.tables
+        arrays = self.part("x"), self.part("plan"), *self._scratch[:3]
+        own = self.tracker.joined(law, problem, *arrays)
         with torch.inference_mode(False), torch.no_grad(), one_thread(), own as (law, problem):
-            return self._bound(law, noise, problem, *rest)()
+            return self._bound(law, noise, problem, *rest)(ahead)
 
     @cached_property
-    def _step(self) -> Callable[[], int]:
+    def _step(self) -> Callable[[Ahead], int]:
         """Bound to its arguments, whose types Numba would otherwise look up at each call."""
         return self._bound(*self.tables) if self.tracker.is_compilable() else self._with_own_parts
 
@@ -124,14 +127,18 @@ class CompiledTracker:
         return found | {"dead_time_steps": int(self.part("late")[0])}
 
     def step(
-        self, seen: ArrayLike, setpoints: ArrayLike | None, applied: ArrayLike | None
+        self,
+        seen: ArrayLike,
+        setpoints: ArrayLike | None,
+        applied: ArrayLike | None,
+        ahead: Ahead = NOTHING_AHEAD,
     ) -> tuple[Array, PolicyStatus]:
         """The actions, which the next step overwrites, and the last point's status."""
         observations, wanted, actions = self._given
         observations[:] = seen
         wanted[:] = np.nan if setpoints is None else setpoints
         actions[:] = np.nan if applied is None else applied
-        return actions, STATUSES[self._step()]
+        return actions, STATUSES[self._step(ahead)]
 
 
 def holding(tracker: Tracker, seen: States) -> Controls:

@@ -34,8 +34,9 @@ from torchkrl.models.tables import Array, Law, Noise, Scratch
 from torchkrl.numba_cache import cached
 from torchkrl.numba_math import FAR, clamp, leaf, pasted, uncounted, wrapped
 from torchkrl.numba_reference import by_reference, parts_of
+from torchkrl.planners.tracking.numba_ahead import band_at, has_band
 from torchkrl.planners.tracking.numba_tracker import decide, nearest_option, take_over
-from torchkrl.planners.tracking.tables import Memory, Problem, Programme, Work
+from torchkrl.planners.tracking.tables import Ahead, Memory, Problem, Programme, Schedule, Work
 from torchkrl.policies.status import PolicyStatus
 from torchkrl.policies.tables import Guard, Progress
 from torchkrl.policies.watching.numba_adaptation import adapt, add_evidence, start_fit
@@ -194,13 +195,14 @@ def step(
     s: Scratch,
     w: Work,
     q: Programme,
+    c: Schedule,
     t: Fitting,
+    a: Ahead,
 ) -> PolicyStatus:
     """A setpoint of NaN leaves the last one as it is."""
     seen, begun, lost, far, past = w.seen, progress.begun[0] > 0, False, False, False
     for i in range(len(memory.setpoint) if math.isfinite(setpoint[0]) else 0):
-        output = i % len(p.outputs)
-        memory.setpoint[i], memory.aimed[0] = centred(g, p.outputs[output], setpoint[output]), 1
+        memory.setpoint[i], memory.aimed[0] = centred(g, p.outputs[i], setpoint[i]), 1
     for i in range(len(seen)):
         seen[i] = centred(g, i, observation[i]) if math.isfinite(observation[i]) else math.nan
         lost |= not math.isfinite(seen[i])
@@ -222,6 +224,11 @@ def step(
             far |= is_far(g, i, seen[i])
             seen[i] = clamp(seen[i], g.observation_low[i], g.observation_high[i])
     keep_angles(m, seen)
+    for i in range(len(p.outputs)):
+        reading = seen[p.outputs[i]]
+        if has_band(a, i) and math.isfinite(reading):
+            low, high = band_at(m, p, a, reading, 0, i)
+            memory.setpoint[i] = clamp(reading, low, high)
     if begun:
         update(m, n, p, g, v, memory, e, f, seen, t, s)
     if not begun or is_lost(m, e):
@@ -243,7 +250,7 @@ def step(
         return PolicyStatus.NO_RESPONSE
     for k in range(m.readings):
         w.estimate_variance[k] = variance_of(m, e, k)
-    decide(m, p, e.x, e.load, w.estimate_variance, memory, s, w, q)
+    decide(m, p, a, e.x, e.load, w.estimate_variance, memory, s, w, q, c)
     progress.begun[0] = 1
     if silent:
         return PolicyStatus.NO_RESPONSE
@@ -272,7 +279,9 @@ def step_each(
     s: Scratch,
     w: Work,
     q: Programme,
+    c: Schedule,
     t: Fitting,
+    a: Ahead,
 ) -> int:
     """For each row of state, whose parts begin at `edges`. Returns the last row's status.
 
@@ -280,7 +289,7 @@ def step_each(
     """
     m, n, p, g = by_reference(m), by_reference(n), by_reference(p), by_reference(g)
     s, w, q, found = by_reference(s), by_reference(w), by_reference(q), PolicyStatus.SOUND
-    v, t = by_reference(v), by_reference(t)
+    v, c, t, a = by_reference(v), by_reference(c), by_reference(t), by_reference(a)
     for point in range(len(rows)):
         row = rows[point]
         memory = by_reference(parts_of(Memory, row, edges, 0))
@@ -289,7 +298,7 @@ def step_each(
         f = by_reference(parts_of(Findings, row, edges, FIRST_PARTS[2]))
         seen, wanted = observations[point], setpoints[point]
         applied(m, p, v, memory, f, actions[point])
-        found = step(m, n, p, g, v, memory, e, progress, f, seen, wanted, s, w, q, t)
+        found = step(m, n, p, g, v, memory, e, progress, f, seen, wanted, s, w, q, c, t, a)
         for i in range(m.effects):
             actions[point, i] = memory.action[i]
     return found.value
@@ -304,6 +313,7 @@ step_each = cached(
 )
 
 
-def bound_step(*arguments: Any) -> Callable[[], int]:
-    """`step_each` on these arguments."""
-    return partial(step_each.compile(tuple(map(typeof, arguments))), *arguments)  # type: ignore[attr-defined]
+def bound_step(*arguments: Any) -> Callable[[Ahead], int]:
+    """`step_each` on these arguments, which are all but its last."""
+    kinds = tuple(map(typeof, (*arguments, Ahead.of())))
+    return partial(step_each.compile(kinds), *arguments)  # type: ignore[attr-defined]

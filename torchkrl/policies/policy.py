@@ -14,12 +14,14 @@ from torch import Tensor
 from torchkrl.components import is_built_in
 from torchkrl.envs import Task
 from torchkrl.errors import InputError
-from torchkrl.labels import as_numbers
+from torchkrl.labels import as_numbers, labels_of, name_key
 from torchkrl.parallel import one_thread
+from torchkrl.planners.tracking.tables import Ahead
 from torchkrl.policies.compiled import CompiledTracker, has_plain_filter
 from torchkrl.policies.controller import Controller
 from torchkrl.policies.guard import GuardedController
 from torchkrl.policies.model_based import ModelBased
+from torchkrl.policies.preview import Preview, advanced, as_rows
 from torchkrl.policies.status import PolicyStatus
 
 # Observations handled at once, which bounds the memory of a large batch.
@@ -37,6 +39,7 @@ class Policy:
     def __init__(self, controller: Controller, task: Task, device: torch.device) -> None:
         self.controller, self.task, self.device = controller, task, device
         self._scales, self.status = task.scales(device), PolicyStatus.SOUND
+        self._preview = Preview(task) if task.tracking else None
 
     @cached_property
     @torch.inference_mode(False)
@@ -61,6 +64,8 @@ class Policy:
         """Forget the last trial."""
         self.status = PolicyStatus.SOUND
         self._guarded.reset()
+        if self._preview:
+            self._preview.reset()
 
     def acknowledge(self) -> None:
         """End a trip. The next step takes over from the safe action, and keeps the setpoint."""
@@ -84,22 +89,50 @@ class Policy:
         *,
         applied: ArrayLike | None = None,
         disturbances: ArrayLike | None = None,
+        band: tuple[ArrayLike | None, ArrayLike | None] | None = None,
+        prices: ArrayLike | None = None,
     ) -> np.ndarray:
         """The action for this step of the plant. Check `status` afterwards.
 
-        `setpoint` holds until the next, or until `reset`. `applied` is what the actuator really did
-        in the last step, if not what was asked. At the first step it is the action in force.
+        `applied` is what the actuator really did in the last step, if not what was asked. At the
+        first step it is the action in force. For a tracker, `setpoint`, `disturbances`, `prices`
+        and each end of `band` can be tables: row k is k steps ahead, and the last row holds after
+        that. A table advances by a row at each step, until another is given or until `reset`.
         """
-        seen, actions = self._reading(observation, disturbances), self.task.actions
+        (seen, forecast), actions = self._reading(observation, disturbances), self.task.actions
         in_force = None if applied is None else self._numbers("applied", applied, actions.names)
-        wanted = None
-        if setpoint is not None:
-            if (goal := self.task.tracking) is None:
-                raise InputError("This policy follows no setpoint. Train one with objective=track.")
-            names = [self.task.observations.names[dim] for dim in goal.outputs]
-            wanted = self._numbers("setpoint", setpoint, names)
-        action, self.status = self._guarded.step(seen, wanted, in_force)
+        guarded, preview = self._guarded, self._preview
+        if preview is None:
+            self._check_plain(setpoint, band, forecast, prices)
+            action, self.status = guarded.step(seen, None, in_force)
+            return action.reshape(actions.array_shape).astype(actions.dtype)
+        ahead = preview.told(setpoint, band, forecast, prices)
+        wanted = ahead.profile[0] if len(ahead.profile) else None
+        if isinstance(guarded, CompiledTracker):
+            action, self.status = guarded.step(seen, wanted, in_force, ahead)
+        else:
+            self._check_declared(ahead, preview.declared)
+            action, self.status = guarded.step(seen, wanted, in_force)
+        preview.ahead = advanced(ahead)
         return action.reshape(actions.array_shape).astype(actions.dtype)
+
+    @staticmethod
+    def _check_plain(setpoint: Any, band: Any, forecast: np.ndarray | None, prices: Any) -> None:
+        if setpoint is not None:
+            raise InputError("This policy follows no setpoint. Train one with objective=track.")
+        if band is not None or prices is not None or (forecast is not None and len(forecast) > 1):
+            raise InputError(
+                "This policy takes no band, prices or forecast. Train one with objective=track."
+            )
+
+    def _check_declared(self, ahead: Ahead, declared: Ahead) -> None:
+        """Until a `Rig` has a tracker, it has no use for them."""
+        other = ahead.band_low is not declared.band_low or ahead.prices is not declared.prices
+        if (other or max(map(len, ahead)) > 1) and any(getattr(self.controller, "agents", ())):
+            raise InputError(
+                "A tracker with a filter or a planner of your own cannot look ahead. Give it one "
+                "row of setpoints, and any band or prices in the objective."
+            )
 
     @torch.inference_mode(False)  # What a controller caches must be fit for autograd later.
     @torch.no_grad()
@@ -153,30 +186,37 @@ class Policy:
             raise InputError(f"{label} must be finite numbers for {list(names)}, not {given!r}.")
         return array
 
-    def _reading(self, observation: Any, disturbances: Any) -> np.ndarray:
-        """One flat observation in the user's units, which may hold NaN."""
+    def _reading(self, observation: Any, disturbances: Any) -> tuple[np.ndarray, np.ndarray | None]:
+        """One flat observation in the user's units, which may hold NaN, and `disturbances`."""
+        rows = None
         if disturbances is not None or self.task.disturbances:
-            observation = self._with_disturbances(observation, disturbances)
+            observation, rows = self._with_disturbances(observation, disturbances)
         array, batch = self._batch(observation)
         if batch:
             raise InputError("step takes one observation. For a batch, use predict.")
-        return array.ravel()
+        return array.ravel(), rows
 
-    def _with_disturbances(self, observation: Any, disturbances: Any) -> np.ndarray:
-        space, count = self.task.observations, self.task.disturbances
-        split = space.size - count
-        if disturbances is None:
-            parts = [space.as_array(observation), np.empty(0)]
-        else:
-            measured = space.as_array(disturbances, slice(split, None), "the disturbances")
-            parts = [space.as_array(observation, slice(split)), measured]
-        if [part.size for part in parts] not in ([split, count], [space.size, 0]):
-            names = list(space.names)
-            raise InputError(
-                f"step takes the readings {names[:split]}, and as disturbances= "
-                f"{names[split:] or 'nothing'}."
-            )
-        return np.concatenate(parts, None).reshape(space.array_shape)
+    def _with_disturbances(
+        self, observation: Any, disturbances: Any
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """An observation may hold them itself. Without either, an earlier forecast stands in."""
+        space, rows = self.task.observations, None
+        names, split = list(space.names), space.size - self.task.disturbances
+        if disturbances is not None and names[split:]:
+            rows = as_rows(disturbances, "disturbances", names[split:], names)
+        stored = self._preview.ahead.forecast if self._preview else ()
+        expected = stored if disturbances is None else () if rows is None else rows
+        labels = {name_key(label) for label in labels_of(observation) if isinstance(label, str)}
+        measures = disturbances is None and labels >= set(map(name_key, names[split:]))
+        seen = space.as_array(observation, slice(split if len(expected) and not measures else None))
+        if seen.size == split and len(expected):
+            return np.append(seen, expected[0]).reshape(space.array_shape), rows
+        if seen.size == space.size and (disturbances is None or len(expected) > 1):
+            return seen.reshape(space.array_shape), rows
+        raise InputError(
+            f"step takes the readings {names[:split]}, and as disturbances= "
+            f"{names[split:] or 'nothing'}."
+        )
 
     def _batch(self, observation: ArrayLike) -> tuple[np.ndarray, tuple[int, ...]]:
         """The observations as numbers, and the shape of their batch."""

@@ -69,6 +69,9 @@ def _objective(model: LearnedDynamics, task: Task, seen: Seen, spread: Tensor) -
         cost=task.cost and StateCost.of(task.cost, model, model.at_rest(seen)),
         max_move=max_move.clamp(min=0),
         move_weight=1.0,
+        band=goal.band and tensor(goal.band, device),
+        prices=goal.prices and tensor(goal.prices, device).nan_to_num(0),
+        preferred=goal.preferred and tensor(goal.preferred, device),
     )
 
 
@@ -88,6 +91,7 @@ def untuned(model: LearnedDynamics, task: Task, seen: Seen, horizon: int | None)
         uncertainty.scenarios(model, middle, horizon, spread, objective.limits.limited),
         uncertainty.noise_variance(model, middle),
         *redundancy.spare_actions(model, objective, middle, horizon),
+        doubt=uncertainty.doubt(model, middle, horizon),
     )
 
 

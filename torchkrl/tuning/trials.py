@@ -195,7 +195,12 @@ class Trials:
 
 
 def _in_torch(agent: Agent, in_force: Controls) -> Control:
-    memory = None
+    tracker, memory = agent.planner, None
+    if isinstance(tracker, Tracker):  # A trial's setpoints take the place of any band.
+        objective = replace(tracker.objective, band=None, prices=None)
+        agent = replace(
+            agent, planner=replace(tracker, mdp=replace(tracker.mdp, objective=objective))
+        )
 
     def control(seen: States, setpoints: Tensor) -> Controls:
         nonlocal memory

@@ -17,7 +17,7 @@ def along(p: Problem, share: float, trade: int, i: int) -> float:
 def is_opposed(p: Problem, shares: Array, action: int) -> bool:
     """Whether the others of some trade would cancel this action, so that it should be idle."""
     for trade in range(len(p.trades)):
-        for side in range(2 if p.trades[trade, action] else 0):
+        for side in range(2 if p.idles[trade] and p.trades[trade, action] else 0):
             way = 1.0 if side else -1.0
             own = way * along(p, shares[action], trade, action)
             last = own >= -1e-6
@@ -30,12 +30,13 @@ def is_opposed(p: Problem, shares: Array, action: int) -> bool:
 
 
 @leaf
-def move_towards(p: Problem, shares: Array, preferred: Array) -> None:
+def move_towards(p: Problem, shares: Array, preferred: Array, economic: bool) -> None:
     """A little nearer to the preferred shares, by trades that make no actions cancel."""
     for trade in range(len(p.trades)):
         parts, length, least, most = p.trades[trade], 0.0, FAR, -FAR
         for i in range(len(parts)):
-            length += (preferred[i] - shares[i]) * parts[i] / len(p.block_of)
+            pull = p.switching * parts[i] if economic else p.pulls[trade, i]
+            length += (preferred[i] - shares[i]) * pull
         for i in range(len(parts)):
             if parts[i]:
                 length = (clamp(shares[i] + length * parts[i], 0.0, 1.0) - shares[i]) / parts[i]
@@ -43,5 +44,5 @@ def move_towards(p: Problem, shares: Array, preferred: Array) -> None:
             if parts[i]:
                 distance = along(p, shares[i] + length * parts[i], trade, i)
                 least, most = min(least, distance), max(most, distance)
-        for i in range(len(parts) if least <= 0 <= most else 0):
+        for i in range(len(parts) if least <= 0 <= most or not p.idles[trade] else 0):
             shares[i] += length * parts[i]

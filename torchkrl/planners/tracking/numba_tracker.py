@@ -12,41 +12,49 @@ import torchkrl.models.tables as model_tables
 import torchkrl.numba_callback as numba_callback
 import torchkrl.numba_math as numba_math
 import torchkrl.numba_reference as numba_reference
+import torchkrl.planners.tracking.numba_ahead as numba_ahead
+import torchkrl.planners.tracking.numba_economy as numba_economy
 import torchkrl.planners.tracking.numba_prediction as numba_prediction
 import torchkrl.planners.tracking.numba_qp as numba_qp
 import torchkrl.planners.tracking.numba_redundancy as numba_redundancy
+import torchkrl.planners.tracking.numba_simplex as numba_simplex
 import torchkrl.planners.tracking.tables as tables
 from torchkrl.models.numba_model import (
     action_range,
     effects_of,
     law_at_rest,
-    step_directions,
     through_curve,
 )
 from torchkrl.models.tables import Array, Law, Scratch
 from torchkrl.numba_cache import cached
 from torchkrl.numba_callback import call_back
-from torchkrl.numba_math import FAR, add_scaled, clamp, leaf, pasted, uncounted, wrapped
+from torchkrl.numba_math import FAR, add_scaled, clamp, leaf, pasted, uncounted
 from torchkrl.numba_reference import by_reference
+from torchkrl.planners.tracking.numba_ahead import wanted_at
+from torchkrl.planners.tracking.numba_economy import economise, is_economic
 from torchkrl.planners.tracking.numba_prediction import (
     follow,
     propagate_variance,
     stage_of,
+    step_sensitivities,
     tightened,
 )
 from torchkrl.planners.tracking.numba_qp import add_outer, add_square, clear, packed, solve
 from torchkrl.planners.tracking.numba_redundancy import is_opposed, move_towards
-from torchkrl.planners.tracking.tables import Memory, Problem, Programme, Work
+from torchkrl.planners.tracking.tables import Ahead, Memory, Problem, Programme, Schedule, Work
 
 USES = (
     numba_model,
     model_tables,
+    numba_ahead,
     numba_callback,
+    numba_economy,
     numba_math,
     numba_prediction,
     numba_qp,
     numba_reference,
     numba_redundancy,
+    numba_simplex,
     tables,
 )
 
@@ -60,13 +68,6 @@ def share(m: Law, i: int, action: float) -> float:
 def softened(size: float) -> float:
     """The weight of a square that has the pseudo-Huber loss's slope at this size."""
     return 1 / math.sqrt(1 + size * size)
-
-
-@leaf
-def asked_for(m: Law, p: Problem, x: Array, memory: Memory, stage: int, i: int) -> float:
-    """The setpoint of output i. An angle's is the short way round."""
-    k, asked = p.outputs[i], memory.setpoint[stage * len(p.outputs) + i]
-    return x[k] + wrapped(asked - x[k]) if m.is_angle[k] else asked
 
 
 @leaf
@@ -86,13 +87,24 @@ def target(p: Problem, x: Array, w: Work, sample: int, k: int, asked: float) -> 
 
 @leaf
 def add_sample(
-    m: Law, p: Problem, x: Array, memory: Memory, sample: int, known: int, w: Work, q: Programme
+    m: Law,
+    p: Problem,
+    a: Ahead,
+    x: Array,
+    memory: Memory,
+    sample: int,
+    known: int,
+    late: int,
+    w: Work,
+    q: Programme,
 ) -> None:
     """The cost of the errors, and the limits' rows. Only the first `known` unknowns have acted."""
     size, stage = len(memory.plan), stage_of(p, p.sample_times[sample])
     for i in range(len(p.outputs)):
         k = p.outputs[i]
-        error = w.path[k] - target(p, x, w, sample, k, asked_for(m, p, x, memory, stage, i))
+        low, high = wanted_at(m, p, a, x, memory, w, p.sample_times[sample] + 1 + late, i)
+        asked = w.reference[sample * len(p.outputs) + i] if is_economic(p, a) else w.path[k]
+        error = w.path[k] - target(p, x, w, sample, k, clamp(asked, low, high))
         price = p.error_weights[stage, k] * softened(error / p.spread[k] / p.small_error)
         price *= p.sample_weights[sample] / p.spread[k] ** 2
         add_square(q, w.directions, k * size, price, price * error, known)
@@ -110,28 +122,19 @@ def add_sample(
 
 @leaf
 def condense(
-    m: Law, p: Problem, x: Array, memory: Memory, s: Scratch, w: Work, q: Programme
+    m: Law, p: Problem, a: Ahead, x: Array, memory: Memory, s: Scratch, w: Work, q: Programme
 ) -> None:
     """Follow the plan with its derivatives, and add each sample to the programme."""
-    size, sample, known = len(memory.plan), 0, 0
+    sample, known = 0, 0
     for i in range(len(w.directions)):
         w.directions[i] = 0
     for time in range(-s.late[0], len(p.block_of)):
-        follow(m, p, x, memory.plan, 0, time, s, w)
-        for i in range(m.readings * size):
-            s.forcing[i] = 0
-        for tap in range(len(w.entry)):
-            for k in range(m.readings if w.entry[tap] >= 0 else 0):
-                span = action_range(m, m.tap_input[tap])
-                s.forcing[k * size + w.entry[tap]] += s.slopes[k, m.uncertain + tap] * span
-            known = max(known, w.entry[tap] + 1)
-        step_directions(m, w.directions, size, known, s)
-        for i in range(len(m.poles)):
-            if w.entry[i] >= 0:
-                span = action_range(m, i)
-                w.directions[(m.measured + i) * size + w.entry[i]] += (1 - m.poles[i]) * span
+        follow(m, p, a, x, memory.plan, 0, time, s, w)
+        for entry in w.entry:
+            known = max(known, entry + 1)
+        step_sensitivities(m, w.directions, len(memory.plan), known, s, w)
         if time == p.sample_times[sample]:
-            add_sample(m, p, x, memory, sample, known, w, q)
+            add_sample(m, p, a, x, memory, sample, known, s.late[0], w, q)
             sample += 1
 
 
@@ -209,12 +212,12 @@ def prepare(m: Law, p: Problem, memory: Memory, w: Work, q: Programme) -> None:
         command, most = memory.command[i], clamp(p.max_move[i], 0.0, 9 * action_range(m, i))
         q.least[i] = clamp(share(m, i, command - most), 0.0, 1.0)
         q.most[i] = clamp(share(m, i, command + most), 0.0, 1.0)
-        w.last[i], w.shares[i] = share(m, i, command), share(m, i, memory.preferred[i])
+        w.last[i], own = share(m, i, command), p.preferred_share[i]
+        w.shares[i] = own if own >= 0 else share(m, i, memory.preferred[i])
         w.gain[i] = clamp(through_curve(m, i, command, False)[1], p.least_slope, FAR)
         for entry in range(i, m.effects if most > 0 else len(memory.plan), m.effects):
             q.least[entry], q.most[entry] = q.least[i], q.most[i]  # A held action never moves.
             memory.plan[entry] = clamp(memory.plan[entry], q.least[i], q.most[i])
-    move_towards(p, w.last, w.shares)  # Moves count from there, so the return costs no error.
 
 
 @leaf
@@ -250,7 +253,7 @@ def carry_out(m: Law, p: Problem, memory: Memory) -> None:
 
 
 @leaf
-def is_unreachable(m: Law, p: Problem, x: Array, memory: Memory, w: Work) -> bool:
+def is_unreachable(m: Law, p: Problem, a: Ahead, x: Array, memory: Memory, w: Work) -> bool:
     """Whether a setpoint is in a limit's margin, or the plan ends stuck and too slow to arrive."""
     stage, stuck, unreachable = stage_of(p, len(p.block_of) - 1), p.outputs_outnumber != 0, False
     for i in range(len(memory.plan) - m.effects, len(memory.plan)):
@@ -263,7 +266,8 @@ def is_unreachable(m: Law, p: Problem, x: Array, memory: Memory, w: Work) -> boo
         near = w.path[k] < low + p.tolerance[k] or w.path[k] > high - p.tolerance[k]
         stuck |= near and p.error_weights[stage, k] <= 0
     for i in range(len(p.outputs)):
-        k, asked = p.outputs[i], asked_for(m, p, x, memory, stage, i)
+        k, (least, most) = p.outputs[i], wanted_at(m, p, a, x, memory, w, len(p.block_of), i)
+        asked = clamp(w.path[k], least, most)
         low, high = tightened(p, w, stage, k, x[k], 0.0)
         allowed = clamp(clamp(asked, low, high), p.setpoint_low[k], p.setpoint_high[k])
         miss, kept = w.path[k] - allowed, clamp(w.pace[k] / (w.earlier_pace[k] + 1e-30), 0.0, 0.999)
@@ -285,6 +289,7 @@ def rescale(m: Law, shares: Array, back: bool, s: Scratch) -> None:
 def decide(
     m: Law,
     p: Problem,
+    a: Ahead,
     x: Array,
     load: Array,
     variance: Array,
@@ -292,10 +297,11 @@ def decide(
     s: Scratch,
     w: Work,
     q: Programme,
+    c: Schedule,
 ) -> None:
     """The next action, into `memory`. The arguments before it are what the filter has found."""
     for i in range(0 if memory.aimed[0] else len(memory.setpoint)):
-        memory.setpoint[i] = x[p.outputs[i % len(p.outputs)]]
+        memory.setpoint[i] = x[p.outputs[i]]
     memory.aimed[0] = 1
     prepare(m, p, memory, w, q)
     rescale(m, q.least, False, s)
@@ -304,12 +310,16 @@ def decide(
         w.rest_variance[k] = variance[k] + p.noise_variance[k]
     if len(p.limited):
         effects_of(m, memory.action, s.effect)
-        propagate_variance(m, p, x, load, memory, s, w, q)
+        propagate_variance(m, p, a, x, load, memory, s, w, q)
     for k in range(m.readings):
         w.load[k] = load[k]
+    if is_economic(p, a):
+        economise(m, p, a, x, memory, s, w, c)
+    # Moves count from there, so the return costs no error.
+    move_towards(p, w.last, w.shares, is_economic(p, a))
     for _ in range(p.iterations):
         clear(q)
-        condense(m, p, x, memory, s, w, q)
+        condense(m, p, a, x, memory, s, w, q)
         add_moves(m, p, memory.plan, s, w, q)
         if p.own_cost:
             call_back(p.own_cost)
@@ -317,17 +327,26 @@ def decide(
         solve(q, memory.plan, len(memory.plan), len(q.below), p.newton_steps)
         rescale(m, memory.plan, True, s)
     carry_out(m, p, memory)
-    memory.unreachable[0] = is_unreachable(m, p, x, memory, w)
+    memory.unreachable[0] = is_unreachable(m, p, a, x, memory, w)
 
 
 def plan_once(
-    m: Law, p: Problem, x: Array, found: Array, memory: Memory, s: Scratch, w: Work, q: Programme
+    m: Law,
+    p: Problem,
+    a: Ahead,
+    x: Array,
+    found: Array,
+    memory: Memory,
+    s: Scratch,
+    w: Work,
+    q: Programme,
+    c: Schedule,
 ) -> None:
     """`decide` on the rows of `found`. With no rows, `take_over` at `w.seen`."""
     m, p, memory = by_reference(m), by_reference(p), by_reference(memory)
     s, w, q = by_reference(s), by_reference(w), by_reference(q)
     if len(found):
-        decide(m, p, x, found[0], found[1], memory, s, w, q)
+        decide(m, p, by_reference(a), x, found[0], found[1], memory, s, w, q, by_reference(c))
     else:
         take_over(m, p, w.seen, memory, s, w, q)
 

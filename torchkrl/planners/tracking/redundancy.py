@@ -25,6 +25,8 @@ MOST_CHANGE = 0.5
 # An action is steep at idle if its gain there is so many times the usual one. A curve's slope is
 # taken over the second share of the range.
 STEEP, NUDGE = 5.0, 1e-3
+# An action returns to its preferred value with a time constant of the horizon over this.
+RETURNS = 3.0
 
 
 def action_gains(model: LearnedDynamics, seen: Float[Tensor, "observed"], steps: int) -> Gains:
@@ -48,16 +50,20 @@ def ineffective(
 
 
 def trades(
-    gains: Float[Tensor, "output action"], held: Bool[Tensor, "action"]
+    gains: Float[Tensor, "output action"],
+    held: Bool[Tensor, "action"],
+    preferred: Bool[Tensor, "action"],
 ) -> Float[Tensor, "trade action"]:
     """Unit moves of a few actions that leave the outputs at rest: null vectors of the gains.
 
-    A heater and a cooler trade along (1, 1), and two heaters along (1, -1).
+    A heater and a cooler trade along (1, 1), and two heaters along (1, -1). Small parts are left
+    out, unless the trade has to move a `preferred` action.
     """
     found, sizes = [gains[:0]], gains.norm(dim=0).clamp(min=1e-300)
     for some in map(list, combinations((~held).nonzero()[:, 0].tolist(), len(gains) + 1)):
         parts = torch.linalg.svd((gains / sizes)[:, some]).Vh[-1]
-        parts = parts * (parts.abs() > LEAST_PART * parts.abs().max())
+        large = parts.abs() > LEAST_PART * parts.abs().max()
+        parts = parts * (large | (large & preferred[some]).any())
         if parts.count_nonzero() > 1:
             move = 0 * sizes
             move[some] = parts / sizes[some]
@@ -132,17 +138,33 @@ def spare_actions(
 ) -> tuple[Bool[Tensor, "action"], Float[Tensor, "trade action"]]:
     """Those that are `ineffective`, and the `trades` among the others.
 
-    Both end with an action at idle, so the plant must be its usual self there.
+    Both end with an action at idle, so the plant must be its usual self there. That is not so for
+    an action with a preferred value.
     """
     if len(none := 0 * model.typical_actions) == 1:
         return none.bool(), none[None][:0]
     goal, tracked = objective.reward, objective.reward.weights.any(0)
     gains = action_gains(model, seen, steps) / goal.spread[:, None]
     steep = _steep_at_idle(model, goal, seen, steps)
-    held = ineffective(gains, tracked, objective.limits.limited) & ~steep
-    found = trades(gains[0, -1, tracked], held | steep)
-    kept = [i for i, trade in enumerate(found) if _holds_to_idle(model, goal, seen, steps, trade)]
+    preferred = none.bool() if objective.preferred is None else objective.preferred.isfinite()
+    held = ineffective(gains, tracked, objective.limits.limited) & ~steep & ~preferred
+    found = trades(gains[0, -1, tracked], held | (steep & ~preferred.any()), preferred)
+    kept = [
+        i
+        for i, trade in enumerate(found)
+        if trade[preferred].any()
+        or (not trade[steep].any() and _holds_to_idle(model, goal, seen, steps, trade))
+    ]
     return held, found[kept]
+
+
+def pulls(
+    trades: Float[Tensor, "trade action"], preferred: Bool[Tensor, "action"]
+) -> tuple[Float[Tensor, "trade action"], Bool[Tensor, "trade"]]:
+    """A `Problem`'s `pulls` in a horizon, and its `idles`. A `preferred` action alone leads."""
+    own = trades * preferred
+    idles = ~own.any(1)
+    return trades.where(idles[:, None], RETURNS * own / own.square().sum(1, True)), idles
 
 
 def cancelled(

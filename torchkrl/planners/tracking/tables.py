@@ -49,12 +49,47 @@ class Problem(NamedTuple):
     widest_margin: float
     soft: float
 
+    band_deviations: float
+    doubt: Array  # The share of a predicted change by which each reading may miss it.
+    scheduled: Array  # The readings that the economic plan holds: the outputs, then any others.
+    stages: int  # The most that it has.
+    farthest: int  # The rows of a table that it reads.
+    tail: int  # The steps that it goes on past them.
+
     trades: Array  # [trade, action]
+    pulls: Array  # [trade, action]: the step along a trade for each share that an action is off.
+    idles: Array  # Whether a trade must leave one of its actions idle.
+    preferred_share: Array  # Or -1.
+    switching: float  # The share of the way to the economic plan's split that a step goes.
     idle_share: Array
     first_guess: Array
     opposed: float
     overridden: float
+    origin: Array  # These four are a `Guard`'s, and serve to read an `Ahead`.
+    unit: Array
+    observation_low: Array
+    observation_high: Array
     own_cost: int = 0  # The address of a function that adds a cost to the quadratic programme.
+
+
+class Ahead(NamedTuple):
+    """What is known of the future, in the user's units. A table may have no rows.
+
+    Row k holds k steps ahead, and the last row from then on.
+    """
+
+    profile: Array  # [row, output], as are a band's ends.
+    band_low: Array  # NaN for an output that has no band.
+    band_high: Array
+    forecast: Array  # [row, disturbance]
+    prices: Array  # [row, action]
+
+    @classmethod
+    def of(cls, band: Any = None, prices: Any = None) -> "Ahead":
+        """A constant band, as its low and its high ends, and constant prices."""
+        low, high = (None, None) if band is None else band
+        rows = None, low, high, None, prices
+        return cls._make(np.zeros((0, 0)) if x is None else np.array([x], float) for x in rows)
 
 
 class Memory(NamedTuple):
@@ -66,7 +101,7 @@ class Memory(NamedTuple):
         command: what an action with levels follows in the mean, and else the action itself.
         residue: what rounding the command to those levels has left over (error diffusion).
         preferred: where the actions were last put from outside.
-        setpoint: [stage, output], flat.
+        setpoint: each output's for now. In a band, it is the point nearest to the reading.
     """
 
     action_known: Array
@@ -81,8 +116,7 @@ class Memory(NamedTuple):
 
 
 def memory_sizes(law: Law, problem: Problem) -> list[int]:
-    setpoints = len(problem.error_weights) * len(problem.outputs)
-    return [1, 1, 1, *[law.effects] * 4, setpoints, len(problem.ramps) * law.effects]
+    return [1, 1, 1, *[law.effects] * 4, len(problem.outputs), len(problem.ramps) * law.effects]
 
 
 class Programme(NamedTuple):
@@ -129,6 +163,7 @@ class Work(NamedTuple):
     rest_variance: Array
     estimate_variance: Array
     seen: Array
+    reference: Array  # [sample, output], flat: where the economic plan takes the outputs.
     sampled: Array  # For an own cost: [sample, reading, unknowns and then the reading itself].
 
     @classmethod
@@ -142,7 +177,45 @@ class Work(NamedTuple):
             "about": law.uncertain + taps,
             "directions": law.uncertain * unknowns,
             "variance": samples * len(problem.limited),
+            "reference": samples * len(problem.outputs),
             "seen": readings + law.inputs - effects,
             "sampled": (samples, readings, unknowns + 1),
         }
         return cls._make(map(np.zeros, sizes.values()))._replace(entry=np.zeros(taps, np.int64))
+
+
+class Schedule(NamedTuple):
+    """The economic plan's linear programme, and scratch space for it.
+
+    Its variables are the shares in each stage, and then the scheduled readings after each. A
+    variable stays from `least` to `most`. It costs its `weight` times how far it lies outside
+    `low` to `high`.
+
+    Attributes:
+        tableau: [row, column], flat: how each `basic` variable moves with each `free` one.
+        piece: whether a basic variable is below its interval (-1), in it, or above it (1).
+        rate: for each column, how the basic variables' cost changes with it.
+        ends: the step before which each stage ends.
+        directions: the derivatives of the path by the shares, flat.
+    """
+
+    value: Array
+    least: Array
+    most: Array
+    low: Array
+    high: Array
+    weight: Array
+    piece: Array
+    rate: Array
+    tableau: Array
+    directions: Array
+    basic: Array
+    free: Array
+    ends: Array
+
+    @classmethod
+    def of(cls, columns: int, rows: int, entries: int = 0) -> "Schedule":
+        """For a state of so many `entries`."""
+        sizes = *[rows + columns] * 6, rows, columns, rows * columns, entries * columns
+        counts = [np.zeros(size, np.int64) for size in (rows, columns, columns)]
+        return cls(*map(np.zeros, sizes), *counts)

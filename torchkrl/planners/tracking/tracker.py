@@ -23,9 +23,17 @@ from torchkrl.models.tables import Array, Law, Scratch, law_of, own_law, state_o
 from torchkrl.objectives.limits import DEVIATIONS, WIDEST_MARGIN, at_stages
 from torchkrl.objectives.tracking import SMALL_ERROR, SMALL_MOVE, TrackingObjective
 from torchkrl.planners.base import MDP, Planner, PlannerState
-from torchkrl.planners.tracking import blocking
+from torchkrl.planners.tracking import blocking, redundancy
 from torchkrl.planners.tracking.own_cost import own_cost
-from torchkrl.planners.tracking.tables import Memory, Problem, Programme, Work, memory_sizes
+from torchkrl.planners.tracking.tables import (
+    Ahead,
+    Memory,
+    Problem,
+    Programme,
+    Schedule,
+    Work,
+    memory_sizes,
+)
 from torchkrl.records import record
 from torchkrl.spaces import Space, as_array, as_tables
 
@@ -45,6 +53,15 @@ SOFT, OPPOSED = 100.0, 30.0
 # The posterior takes the model's memory and curve to be right. What they miss of a predicted change
 # has this standard deviation, as a share of it.
 DISCREPANCY = 0.07
+# A band's margin at rest is so many standard deviations. With the posterior's, the share of a
+# predicted change that is added to it is at most the second.
+BAND_DEVIATIONS, MOST_DOUBT = 1.0, 0.5
+# The economic plan reads so many rows of a table. It goes on for so many horizons more, in which
+# whatever it has stored gets used.
+FARTHEST_ROW, TAIL = 3000, 4
+# Its stages times its actions are at most the first. A step goes the second share of the way to its
+# split between spare actions.
+MOST_SHARES, SWITCHING = 220, 0.3
 
 
 @record("tracker")
@@ -57,7 +74,8 @@ class Tracker(Planner):
         scenarios, noise_variance: see uncertainty.py.
         held: the actions with no effect, which it leaves where they are.
         trades: see `redundancy.trades`.
-        blocks, samples, newton_steps: the most of each, which are fewer on a chip.
+        doubt: see `uncertainty.doubt`.
+        blocks, samples, newton_steps, stages: the most of each, which are fewer on a chip.
         iterations: each linearises the law and the cost anew. Later steps go on from their plan.
     """
 
@@ -73,6 +91,8 @@ class Tracker(Planner):
     samples: int = 32
     newton_steps: int = 30
     iterations: int = 2
+    stages: int = 110
+    doubt: Float[Tensor, "reading"] | float = 0.0
 
     @property
     def model(self) -> LearnedDynamics:
@@ -145,8 +165,9 @@ class Tracker(Planner):
     def problem(self) -> Problem:
         model, goal, device = self.model, self.objective, self.held.device
         setpoints, limits, origin = goal.reward, goal.limits, self.origin[: model.readings]
-        staged = setpoints.first, setpoints.weights, limits.low, limits.high
-        stages = torch.arange(max(len(rows) for rows in staged if rows is not None), device=device)
+        stages = torch.arange(
+            max(map(len, (setpoints.weights, limits.low, limits.high))), device=device
+        )
         (low, high), limited = limits.tightened(0 * origin, stages), limits.limited.nonzero()[:, 0]
         count, samples = len(self.held), None if goal.cost else self.samples
         steps = blocking.blocks(self.horizon, model.longest_dead_time, self.blocks)
@@ -155,6 +176,11 @@ class Tracker(Planner):
             SOFT * steps["sample_weights"], as_array(setpoints.spread[limited]) ** -2
         )
         typical = self.shares(model.actions_for(model.typical_actions))
+        none = torch.full_like(typical, math.nan)
+        preferred = none if goal.preferred is None else self.shares(goal.preferred[None])[0]
+        pulls, idles = redundancy.pulls(self.trades, preferred.isfinite())
+        # Of the shares in force when nobody has said. Actions that are to spare are off.
+        guess = self.idle.where(self.held | (self.trades[idles] != 0).any(0), typical)
         return as_tables(
             Problem,
             **steps,
@@ -182,20 +208,44 @@ class Tracker(Planner):
             deviations=DEVIATIONS,
             widest_margin=WIDEST_MARGIN,
             soft=SOFT,
+            band_deviations=BAND_DEVIATIONS,
+            doubt=((0 * origin + self.doubt) ** 2 + DISCREPANCY**2).sqrt().clamp(max=MOST_DOUBT),
+            scheduled=list(dict.fromkeys([*setpoints.outputs, *limited.tolist()])),
+            stages=min(self.stages, MOST_SHARES // count),
+            farthest=FARTHEST_ROW,
+            tail=TAIL * self.horizon,
             trades=self.trades,
+            pulls=pulls / self.horizon,
+            idles=idles,
+            preferred_share=preferred.nan_to_num(-1),
+            switching=SWITCHING,
             idle_share=self.idle,
-            # Of the shares in force when nobody has said. Actions that are to spare are off.
-            first_guess=self.idle.where(self.held | (self.trades != 0).any(0), typical),
+            first_guess=preferred.where(preferred.isfinite(), guess),
             opposed=OPPOSED,
             overridden=OVERRIDDEN,
+            origin=self.origin,
+            unit=torch.ones_like(self.origin),
+            observation_low=self.observation_bounds[0] - self.origin,
+            observation_high=self.observation_bounds[1] - self.origin,
         )
 
-    def scratch(self) -> tuple[Scratch, Work, Programme]:
+    @cached_property
+    def ahead(self) -> Ahead:
+        """The band and the prices that were declared, in radians."""
+        declared = self.objective.band, self.objective.prices
+        return Ahead.of(*(None if x is None else as_array(x) for x in declared))
+
+    def scratch(self) -> tuple[Scratch, Work, Programme, Schedule]:
         """New space for the compiled code to work in."""
         law, problem = self.law, self.problem
         unknowns, rows = len(problem.ramps) * law.effects, problem.limit_scales.size
-        directions = max(unknowns, law.uncertain + law.readings)
-        return Scratch.of(law, directions), Work.of(law, problem), Programme.of(unknowns, rows)
+        shares, readings = problem.stages * law.effects, problem.stages * len(problem.scheduled)
+        return (
+            Scratch.of(law, max(unknowns, shares, law.uncertain + law.readings)),
+            Work.of(law, problem),
+            Programme.of(unknowns, rows),
+            Schedule.of(shares, readings, law.uncertain),
+        )
 
     @cached_property
     def _parts(self) -> list[slice]:
@@ -216,7 +266,14 @@ class Tracker(Planner):
 
     @contextmanager
     def joined(
-        self, law: Law, x: Array, plan: Array, scratch: Scratch, work: Work, programme: Programme
+        self,
+        law: Law,
+        problem: Problem,
+        x: Array,
+        plan: Array,
+        scratch: Scratch,
+        work: Work,
+        programme: Programme,
     ) -> Iterator[tuple[Law, Problem]]:
         """The tables, with calls back to any model and cost of the user's own in these arrays."""
         from torchkrl.numba_callback import callback
@@ -224,9 +281,9 @@ class Tracker(Planner):
         model, cost, origin = self.model, self.objective.cost, self.origin[: self.model.readings]
         change = None if model.is_compilable() else own_law(model, self.origin, scratch)
         arrays = x, plan, scratch.surplus, work, programme
-        term = None if cost is None else own_cost(cost, self.problem, origin, *arrays)
+        term = None if cost is None else own_cost(cost, problem, origin, *arrays)
         with callback(change) as law_address, callback(term) as term_address:
-            yield law._replace(own_law=law_address), self.problem._replace(own_cost=term_address)
+            yield law._replace(own_law=law_address), problem._replace(own_cost=term_address)
 
     def _planned(
         self, state: PlannerState, states: States, found: Float[Tensor, "point kind reading"]
@@ -238,8 +295,8 @@ class Tracker(Planner):
         given = map(as_array, (states, self.model.seen(states), found))
         for row, x, seen, own in zip(rows, *given, strict=True):
             memory, scratch[1].seen[:] = self.memory(row), seen
-            with self.joined(self.law, x, memory.plan, *scratch) as (law, problem):
-                plan_once(law, problem, x, own, memory, *scratch)
+            with self.joined(self.law, self.problem, x, memory.plan, *scratch[:3]) as tables:
+                plan_once(*tables, self.ahead, x, own, memory, *scratch)
         return state.new_tensor(rows)
 
     @cached_property
@@ -250,7 +307,7 @@ class Tracker(Planner):
         """Before it has taken over: with the first setpoints, and nothing else."""
         state = self.origin.new_zeros(points, self._parts[-1].stop)
         first = self.objective.reward.first
-        return state if first is None else self.aimed(state, first.expand(points, -1, -1))
+        return state if first is None else self.aimed(state, first[0].expand(points, -1))
 
     def initial_state(self, states: States) -> PlannerState:
         return self.take_over(states, states[:, :0], self.first_state(len(states)))[1]
@@ -284,14 +341,9 @@ class Tracker(Planner):
         memory.action[:], memory.action_known[:] = actions, 1.0
         return state
 
-    def aimed(
-        self, state: PlannerState, setpoints: Float[Tensor, "point *stage output"]
-    ) -> PlannerState:
+    def aimed(self, state: PlannerState, setpoints: Float[Tensor, "point output"]) -> PlannerState:
         memory, outputs = self.memory(state := state.clone()), self.objective.reward.outputs
-        stages = torch.arange(len(self.problem.error_weights), device=state.device)
-        given = (setpoints - self.origin[outputs]).reshape(len(state), -1, len(outputs))
-        memory.setpoint[:] = at_stages(given.transpose(0, 1), stages).transpose(0, 1).flatten(1)
-        memory.aimed[:] = 1.0
+        memory.setpoint[:], memory.aimed[:] = setpoints - self.origin[outputs], 1.0
         return state
 
     def is_unreachable(self, state: PlannerState) -> Bool[Tensor, "point"]:

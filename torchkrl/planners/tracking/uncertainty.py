@@ -1,4 +1,4 @@
-"""The two parts of a prediction's variance that are worked out before a tracker runs."""
+"""The parts of a prediction's variance that are worked out before a tracker runs."""
 
 import torch
 from jaxtyping import Bool, Float
@@ -12,6 +12,8 @@ from torchkrl.models.memory.free_run import drawn_step_responses, run_variance
 SCENARIOS = 3
 # Draws this much nearer to the mean act linearly, so that none of them diverges.
 NEAR = 1e-3
+# From the posterior, for the doubt about a response.
+DRAWS = 16
 
 
 def scenarios(
@@ -39,3 +41,12 @@ def noise_variance(
 ) -> Float[Tensor, "reading"]:
     """What the process noise and the load add to the readings before feedback can answer it."""
     return run_variance(model, seen, min(model.dead_times[: len(model.typical_actions)]) + 1)
+
+
+def doubt(
+    model: LearnedDynamics, seen: Float[Tensor, "observed"], horizon: int
+) -> Float[Tensor, "reading"]:
+    """The posterior's standard deviation of each reading's step responses, over their size."""
+    responses = drawn_step_responses(model, seen, horizon, model.normals(DRAWS)).flatten(1, -2)
+    variance = (responses - responses[0]).square().sum((0, 1)) / DRAWS
+    return (variance / responses[0].square().sum(0)).sqrt().nan_to_num(0, 1)

@@ -20,7 +20,7 @@ ARM = [
     *STRICT,
 ]
 QEMU = "qemu-system-arm -M mps2-an386 -display none -serial none -monitor none -icount shift=0"
-RESET, STEP, STEP_TO_SETPOINT, APPLIED, SELFTEST = range(5)
+RESET, STEP, STEP_TO_SETPOINT, APPLIED, SELFTEST, PROFILE, FORECAST, BAND, PRICES = range(9)
 AVR_MAIN = """\
 #include <avr/interrupt.h>
 #include <avr/sleep.h>
@@ -71,7 +71,20 @@ class Firmware:
     def selftest(self):
         return self.call(SELFTEST)[1]
 
-    def step(self, observation, setpoint=None, applied=None):
+    def step(
+        self, observation, setpoint=None, applied=None, disturbances=None, band=None, prices=None
+    ):
+        """Tables have rows, and `disturbances` is one."""
+        if np.ndim(setpoint) == 2:
+            assert not self.look_ahead(PROFILE, setpoint)
+            setpoint = None
+        if disturbances is not None:
+            assert not self.look_ahead(FORECAST, disturbances)
+            observation = [*observation, *disturbances[0]]
+        if band is not None:
+            assert not self.look_ahead(BAND, *np.broadcast_arrays(*band))
+        if prices is not None:
+            assert not self.look_ahead(PRICES, prices)
         if applied is not None:
             self.call(APPLIED, action=applied)
         command = STEP if setpoint is None else STEP_TO_SETPOINT
@@ -93,8 +106,17 @@ class Host(Firmware):
         subprocess.run([*build, "-c", source, "-o", compiled], check=True)
         subprocess.run([compiler, "-shared", compiled, "-o", library, "-lm"], check=True)
         self.library, self.state = ctypes.CDLL(library), np.zeros(10_000)
+        self.tables = {}  # The controller only points to them.
         self.header = Path(folder, "controller.h").read_text()
         self.reset()
+
+    def look_ahead(self, command, *tables):
+        name = {PROFILE: "profile", FORECAST: "forecast", BAND: "band", PRICES: "prices"}[command]
+        own = [np.array(table, np.float32, order="C") for table in tables]
+        pointers = (ctypes.c_void_p(part.ctypes.data) for part in (self.state, *own))
+        if not (status := getattr(self.library, f"controller_{name}")(*pointers, len(own[0]))):
+            self.tables[name] = own
+        return status
 
     def acknowledge(self):
         self.library.controller_acknowledge(ctypes.c_void_p(self.state.ctypes.data))
@@ -171,12 +193,16 @@ class CortexM4(Firmware):
         self.chip.kill()
         self.chip.communicate()
 
-    def call(self, command, observation=None, setpoint=None, action=None):
-        row = np.hstack([np.float32(command), *self.floats(observation, setpoint, action)])
+    def look_ahead(self, command, *tables):
+        return self.call(command, more=[len(tables[0]), np.size(tables), *np.ravel(tables)])[1]
+
+    def call(self, command, observation=None, setpoint=None, action=None, more=()):
+        given = self.floats(observation, setpoint, action)
+        row = np.hstack([np.float32(command), *given, np.array(more, np.float32)])
         self.chip.stdin.write(row.tobytes())
         self.chip.stdin.flush()
         answer = np.frombuffer(self.chip.stdout.read(4 * (self.sizes[2] + 3)), np.float32)
-        if command != SELFTEST:
+        if command < SELFTEST:
             self.instructions, self.ram = max(self.instructions, int(answer[-2])), int(answer[-1])
         return answer[:-3], int(answer[-3])
 

@@ -196,7 +196,7 @@ def _trial(room: Room, setback: bool) -> tuple[Days, Array]:
 
 @cache
 def _references(seed: int, setback: bool) -> tuple[float, float]:
-    """The costs of the PI, which has no setback, and of the optimum. Both end as the optimum does."""
+    """The costs of the PI, which has no setback, and of the optimum."""
     days, low = _trial(room := Room(seed), setback)
     steady = room.run(room.pi(days, BAND[0]), days, TRIED * room.day)[1]
     return room.best_cost(days, low, steady), room.best_cost(days, low, steady[:0])

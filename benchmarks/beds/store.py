@@ -16,6 +16,7 @@ DEFINITIONS = {
     "machines": ("draws.py", "machines.py", "mechanisms.py", "equations.py", "references.json"),
 }
 DEFINITIONS["limits"] = (*DEFINITIONS["loops"], "limits.py")
+DEFINITIONS["spare"] = (*DEFINITIONS["loops"], "spare.py")
 DEFINITIONS["rooms"] = ("draws.py", "rooms.py")
 
 

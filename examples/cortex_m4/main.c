@@ -2,6 +2,7 @@
  *
  * It sends floats: a command, an observation, setpoints and an action. The answer is the action,
  * the status, the instructions that the command took, and the most bytes of RAM used so far.
+ * After a command that looks ahead come a count of rows, a count of floats, and the table itself.
  */
 #include <stdint.h>
 
@@ -9,9 +10,10 @@
 
 #define REGISTER(address) (*(volatile uint32_t *)(address))
 #define STACK_WORDS 4096
+#define TABLE_FLOATS 8192
 #define UNTOUCHED 0xdeadbeefu
 
-enum { RESET, STEP, STEP_TO_SETPOINT, APPLIED, SELFTEST };
+enum { RESET, STEP, STEP_TO_SETPOINT, APPLIED, SELFTEST, PROFILE, FORECAST, BAND, PRICES };
 
 static uint32_t stack[STACK_WORDS] __attribute__((aligned(8)));
 
@@ -23,6 +25,31 @@ static int host(int request, uint32_t first, const void *second, uint32_t third)
     register uint32_t *block __asm__("r1") = request == 0x18 ? (uint32_t *)0x20026 : arguments;
     __asm__ volatile("bkpt 0xab" : "+r"(result) : "r"(block) : "memory");
     return result;
+}
+
+/* The controller only points to its tables, so they live here. A band's high ends follow its low. */
+static float tables[4][TABLE_FLOATS];
+
+static int look_ahead(controller_state *state, int command, int input)
+{
+    float counts[2], *table = tables[command - PROFILE];
+    host(6, input, counts, sizeof counts);
+    int rows = (int)counts[0], bytes = 4 * (int)counts[1];
+    for (int left = bytes; left > 0;) left = host(6, input, (char *)table + bytes - left, left);
+    (void)state, (void)rows;
+#if controller_SETPOINTS
+    if (command == PROFILE) return controller_profile(state, table, rows);
+#endif
+#if controller_DISTURBANCES
+    if (command == FORECAST) return controller_forecast(state, table, rows);
+#endif
+#if controller_BANDS
+    if (command == BAND) return controller_band(state, table, table + bytes / 8, rows);
+#endif
+#if controller_PRICES
+    if (command == PRICES) return controller_prices(state, table, rows);
+#endif
+    return -1;
 }
 
 __attribute__((noinline)) static void serve(void)
@@ -40,6 +67,7 @@ __attribute__((noinline)) static void serve(void)
         if (command == RESET) controller_reset(&state);
         else if (command == APPLIED) controller_applied(&state, setpoint + controller_SETPOINTS);
         else if (command == SELFTEST) status = controller_selftest();
+        else if (command >= PROFILE) status = look_ahead(&state, command, input);
         else status = controller_step(&state, in + 1, command == STEP ? 0 : setpoint, out);
         /* With -icount shift=0, the 25 MHz timer ticks once in 40 instructions. */
         out[controller_ACTIONS + 1] = (float)(40 * ((started - REGISTER(0xe000e018)) & 0xffffff));

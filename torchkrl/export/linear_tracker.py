@@ -96,6 +96,12 @@ def _check(tracker: Tracker) -> None:
             "This format cannot carry the solver, which alone keeps a limit on a reading that "
             "has no setpoint. Use --format mcu."
         )
+    goal = tracker.objective
+    if any(part is not None for part in (goal.band, goal.prices, goal.preferred)):
+        raise InputError(
+            "This format cannot carry the solver, which alone plans with a band, prices or "
+            "preferred values. Use --format mcu."
+        )
     if tracker.model.encoding.actions.choices is not None:
         raise InputError(
             "This format cannot carry a tracker of switched actions. Use --format mcu."

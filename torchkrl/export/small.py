@@ -38,6 +38,8 @@ from torchkrl.tuning.trials import Trials, driven_by
 LAW_CENTRES = 24
 # A tracker's sizes on a chip.
 SCENARIOS, NEWTON_STEPS = 2, 8
+# The economic plan's stages, and those times the actions, whose square sets its RAM.
+FEWEST_STAGES, STAGES, SHARES = 6, 24, 36
 # Its horizon past the dead time, its blocks and its samples are the first of these that raise the
 # error and the sensitivity peak by at most those factors.
 PLANS, MORE = ((45, 5, 14), (90, 6, 20), (500, 8, 32)), np.array([1.03, 1.05])
@@ -85,6 +87,7 @@ def on_a_chip(
         blocks=plan[1],
         samples=plan[2],
         newton_steps=NEWTON_STEPS,
+        stages=max(min(STAGES, SHARES // len(tracker.held)), FEWEST_STAGES),
     )
     return replace(agent, planner=tracker, filter=replace(agent.filter, model=law))
 

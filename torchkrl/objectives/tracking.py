@@ -7,8 +7,8 @@ Over the stages k of a plan, with readings y and actions u, the cost is
          + cost(y[k], u[k])
 
 where stage k is k steps ahead, and H is the pseudo-Huber loss. It is subject to the actions' bounds
-and `max_move`, and, softly, to the `limits`. An output with a band has as its setpoint the nearest
-point in it to its own path or, under prices, to that of the economic plan.
+and `max_move`, and, softly, to the `limits`. An output with a band has as its setpoints the path
+of the economic plan, which planners/tracking/numba_economy.py makes.
 """
 
 from dataclasses import KW_ONLY

@@ -49,6 +49,17 @@ def _peaks(matrices: Complex[Array, "*loop frequency row column"]) -> Float[Arra
     return sizes.max(-1)
 
 
+def _balanced(matrices: Complex[Array, "*loop row column"]) -> Complex[Array, "*loop row column"]:
+    """Under the diagonal scaling of Osborne's method, which brings the largest singular value near
+    to the structured one. That still covers a change in any one action, or in several."""
+    size = matrices.shape[-1]
+    squares, scales = abs(matrices) ** 2 * (1 - np.eye(size)) + 1e-12, np.ones(matrices.shape[:-1])
+    for i in [*range(size)] * (size - 1):
+        column, row = (squares[..., i] * scales).sum(-1), (squares[..., i, :] / scales).sum(-1)
+        scales[..., i] = (column / row) ** 0.5
+    return matrices * (scales[..., :, None] / scales[..., None, :]) ** 0.5
+
+
 def is_stable(
     polynomial: Complex[Array, "*loop frequency"], spare: Int[Array, "*#loop"]
 ) -> Bool[Array, "*loop"]:
@@ -79,9 +90,15 @@ class Closed:
     def sensitivity(self) -> Complex[Array, "control plant frequency action action"]:
         return product(self.inverse, self.own)
 
+    @cached_property
+    def scaled(self) -> Complex[Array, "control plant frequency action action"]:
+        """With actions to spare, the sensitivity's size would depend on their ranges."""
+        spare = self.answer.shape[-2] > self.answer.shape[-1]
+        return _balanced(self.sensitivity) if spare else self.sensitivity
+
     def peaks(self) -> Float[Array, "control plant"]:
         """Of the sensitivity's largest singular value. An unstable loop's is infinite."""
-        return np.where(self.stable, _peaks(self.sensitivity), np.inf)
+        return np.where(self.stable, _peaks(self.scaled), np.inf)
 
     def _first_unstable(self, changes: Array, factor: Callable[[Array], Array]) -> Array:
         """The least change whose `factor` on all actions makes each loop unstable."""

@@ -95,7 +95,7 @@ def margins_of(envelope: Envelope, control: Linearised) -> tuple[dict[str, Any],
             loops = Closed(control(rest), response)
             curves = [
                 np.interp(envelope.rests[0].frequencies, rest.frequencies, curve)
-                for curve in largest_singular_values(loops.sensitivity[0])
+                for curve in largest_singular_values(loops.scaled[0])
             ]
             margins = {key: x[0] for key, x in loops.margins(rest.back).items()}
             own.append(margins | {"curve": np.array(curves)})

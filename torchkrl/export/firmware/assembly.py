@@ -16,6 +16,7 @@ from torchkrl.export.firmware.tables import add_filter, add_tracker, add_watch
 from torchkrl.export.small import Small
 from torchkrl.models.observer import Observer
 from torchkrl.planners.tracking.tracker import Tracker
+from torchkrl.policies.preview import Preview
 from torchkrl.policies.tables import guard_of
 
 # A float must tell at least so many values apart within the range of a reading or an action.
@@ -90,7 +91,7 @@ def assemble(small: Small, task: Task) -> Program:
     _add_shell(program, small, task, origin, tracker)
     if tracker:
         add_filter(program, agent.filter, agent.observer, origin, tracker.scenarios)
-        add_tracker(program, tracker)
+        add_tracker(program, tracker, Preview(task).declared)
         add_watch(program, agent.watch, tracker, task)
         program.parts.append("tracked")
     elif agent and agent.filter is not None:

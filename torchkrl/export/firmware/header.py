@@ -6,6 +6,7 @@ from torchkrl.envs import Task
 from torchkrl.export.c_text import harmless
 from torchkrl.export.firmware.program import Program, literal
 from torchkrl.export.small import Small
+from torchkrl.policies.preview import Preview
 
 HEADER = """\
 /* A controller made by torchkrl, in C99 with no heap and no variables outside its state.
@@ -37,7 +38,7 @@ typedef enum {{
     {name}_NO_RESPONSE   /* A reading does not answer, or an actuator does not follow.{trip} */
 }} {name}_status;
 
-typedef struct {{
+{table}typedef struct {{
 {fields}
     long bridged;
     unsigned char begun, action_known, aimed;
@@ -52,7 +53,7 @@ int {name}_step({name}_state *state, const float *observation, const float *setp
     float *action);
 void {name}_applied({name}_state *state, const float *action);
 int {name}_selftest(void);
-{watching}
+{ahead}{watching}
 #ifdef __cplusplus
 }}
 #endif
@@ -72,6 +73,38 @@ typedef struct {{
 void {name}_health(const {name}_state *state, {name}_belief *belief);
 void {name}_acknowledge({name}_state *state); /* Ends a trip. */
 """
+TABLE = """\
+typedef struct {{
+    const float *rows;
+    int count;
+}} {name}_table;
+
+"""
+AHEAD = """
+/* Looking ahead. Row 0 of a table is for the next step, row k for k steps later, and the last row
+ * holds after that. Each step moves on by a row. The table stays yours: keep it in RAM, unchanged,
+ * until you give another, or 0 rows, or call {name}_reset. Each function returns 0, or else
+ * {name}_BAD_SETPOINT for a table with NaN or infinity in it, which is then not taken. */
+"""
+# By the table's name in the state: the function, and what a row holds.
+TAKING = {
+    "profile": (
+        "profile({name}_state *state, const float *setpoints, int rows)",
+        "A row has every setpoint. Pass NULL to {name}_step, since a setpoint there ends it.",
+    ),
+    "forecast": (
+        "forecast({name}_state *state, const float *disturbances, int rows)",
+        "A row has the last {width} of the observations, which are still measured at each step.",
+    ),
+    "band_low": (
+        "band({name}_state *state, const float *low, const float *high, int rows)",
+        "A row has the {width} with a band, in the setpoints' order. 1e30 is an open side.",
+    ),
+    "prices": (
+        "prices({name}_state *state, const float *prices, int rows)",
+        "A row has the cost of a unit of each action for one step.",
+    ),
+}
 NO_FIT = "\n/* This build fits no gains and no dead time, so those stay at 1 and 0. */\n"
 NO_WATCHER = "\n/* This build has no watcher, so it never gives PLANT_CHANGED or NO_RESPONSE. */\n"
 
@@ -99,7 +132,11 @@ def _entries(small: Small, task: Task) -> list[str]:
             entry += f", kept {side} {end:.7g}" * (abs(end) < float("inf"))
         entries.append(entry)
     outputs = task.tracking.outputs if task.tracking else []
-    entries += [f"setpoint[{i}]: {harmless(seen.names[dim])}" for i, dim in enumerate(outputs)]
+    banded = Preview(task).banded if outputs else []
+    entries += [
+        f"setpoint[{i}]: {harmless(seen.names[dim])}" + ", unused: it has a band" * (i in banded)
+        for i, dim in enumerate(outputs)
+    ]
     ranges = zip(actions.names, actions.low, actions.high, strict=True)
     return entries + [
         f"action[{i}]: {harmless(name)}, from {low:.7g} to {high:.7g}"
@@ -113,6 +150,8 @@ def header(name: str, program: Program, small: Small, task: Task, source: Proven
         "SETPOINTS": len(task.tracking.outputs) if task.tracking else 0,
         "ACTIONS": task.actions.size,
     }
+    widths = {"DISTURBANCES": "forecast", "BANDS": "band_low", "PRICES": "prices"}
+    defines |= {key: program.pointers[x] for key, x in widths.items() if x in program.pointers}
     pace = "each step of the environment or the log that it learned from"
     if source.sample_time is not None:
         pace = f"each sample time of {source.sample_time:g} {harmless(source.time_unit)}"
@@ -131,8 +170,16 @@ def header(name: str, program: Program, small: Small, task: Task, source: Proven
             watching += NO_FIT
     elif task.tracking:
         watching = NO_WATCHER
+    ahead = [AHEAD.format(name=name)] * bool(program.pointers)
+    for table, (function, row) in TAKING.items():
+        if width := program.pointers.get(table):
+            ahead.append(f"\n/* {row} */\nint {name}_{function};\n".format(name=name, width=width))
+    fields = [f"float {field}[{size}]" for field, size in program.state.items()]
+    fields += [f"{name}_table {table}" for table in program.pointers]
     return HEADER.format(
         name=name,
+        table=TABLE.format(name=name) * bool(program.pointers),
+        ahead="".join(ahead),
         watching=watching,
         trip=trip,
         run=f"replica {source.replica} of the {harmless(source.learner)} run "
@@ -141,5 +188,5 @@ def header(name: str, program: Program, small: Small, task: Task, source: Proven
         entries="\n".join(f" * {entry}" for entry in _entries(small, task)),
         defines="\n".join(f"#define {name}_{key} {value}" for key, value in defines.items()),
         fallback=fallback,
-        fields="\n".join(f"    float {field}[{size}];" for field, size in program.state.items()),
+        fields="\n".join(f"    {field};" for field in fields),
     )

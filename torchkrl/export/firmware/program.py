@@ -60,6 +60,7 @@ def _tracker_bytes(macros: dict[str, Any]) -> int:
         (1750 + 500 * (readings > 1) + 250 * (actions > 1), macros["WATCHING"]),
         (1750 + 150 * (readings > 1) + 200 * (actions > 1), macros["FITS"]),
         (750, macros["ADAPTS"]),
+        (5000, macros["ECONOMIC"]),
     ]
     return sum(size for size, present in terms if present)
 
@@ -80,11 +81,15 @@ def literal(value: float) -> str:
 
 @dataclass
 class Program:
-    """`scratch` counts the floats on the stack at its deepest, and `operations` those of a step."""
+    """`scratch` counts the floats on the stack at its deepest, and `operations` those of a step.
+
+    `pointers` has the width of each table that the caller owns.
+    """
 
     constants: dict[str, Any] = field(default_factory=dict)
     tables: dict[str, tuple[str, list[str]]] = field(default_factory=dict)
     state: dict[str, int] = field(default_factory=dict)
+    pointers: dict[str, int] = field(default_factory=dict)
     parts: list[str] = field(default_factory=list)
     scratch: int = 0
     operations: int = 0
@@ -135,9 +140,9 @@ class Program:
     @property
     def ram_bytes(self) -> int:
         """The state, and the stack with its saved registers and the self-test's own state."""
-        return 4 * (2 * (sum(self.state.values()) + 2) + self.scratch) + FRAME_BYTES * min(
-            len(self.parts), DEEPEST_CALLS
-        )
+        return 4 * (
+            2 * (sum(self.state.values()) + 2 * len(self.pointers) + 2) + self.scratch
+        ) + FRAME_BYTES * min(len(self.parts), DEEPEST_CALLS)
 
     def source(self, name: str) -> str:
         def part(stem: str) -> str:
@@ -145,7 +150,8 @@ class Program:
 
         lines = [f'/* Made by torchkrl. {name}.h says how to use it. */\n#include "{name}.h"\n']
         lines += [f"#define {key} {value}" for key, value in self.constants.items()]
-        lines += ["", part("basics")]
+        calls = "".join(f" DO({table}, {width})" for table, width in self.pointers.items())
+        lines += [f"#define EACH_TABLE(DO){calls}", "", part("basics")]
         for table, (kind, cells) in self.tables.items():
             rows = textwrap.wrap(", ".join(cells or ["0"]), 96, break_on_hyphens=False)
             lines += ["\n    ".join([f"TABLE {kind} {table}[] FLASH = {{", *rows]) + "\n};"]

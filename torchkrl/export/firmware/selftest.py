@@ -14,6 +14,7 @@ from torchkrl.export.small import Small
 from torchkrl.planners.tracking.tracker import Tracker
 from torchkrl.policies import Policy, PolicyStatus
 from torchkrl.policies.compiled import CompiledTracker
+from torchkrl.policies.preview import Preview
 from torchkrl.tuning.trials import allowed_setpoints
 
 Array = np.ndarray
@@ -40,13 +41,14 @@ def _steps(small: Small, task: Task, seen: Tensor, wanted: Tensor, applied: Arra
     """With a lost reading first."""
     policy, scales = Policy(small.controller, task, torch.device("cpu")), task.scales("cpu")
     outputs, rows = task.tracking.outputs if task.tracking else [], []
+    free = Preview(task).unbanded if outputs else []  # The firmware keeps its bands.
     given = torch.cat([seen * scales, wanted * scales[outputs]], 1).float().double().numpy()
     for index, row in enumerate([given[0], *given]):
         observation, setpoint = np.split(row, [len(scales)])
         observation = observation.reshape(task.observations.array_shape) * (
             1 if index else math.nan
         )
-        chosen = policy.step(observation, setpoint if outputs else None, applied=applied)
+        chosen = policy.step(observation, setpoint[free] if free else None, applied=applied)
         status = PolicyStatus.SOUND if policy.status == PolicyStatus.UNREACHABLE else policy.status
         if index and status in (PolicyStatus.SOUND, PolicyStatus.OUTSIDE_DATA):
             far = (seen[index - 1] != seen[index - 1].clamp(*small.known)).any()

@@ -11,7 +11,7 @@ SELDOM void PREFIX_reset(PREFIX_state *state)
     EACH(i, (int)sizeof *state) ((unsigned char *)state)[i] = 0;
     EACH(i, ACTIONS) state->action[i] = AT(idle, i);
 #if FIRST_SETPOINT
-    EACH(i, STAGES * PREFIX_SETPOINTS) state->setpoint[i] = AT(first_setpoint, i);
+    EACH(i, PREFIX_SETPOINTS) state->setpoint[i] = AT(first_setpoint, i);
     state->aimed = 1;
 #endif
 }
@@ -52,11 +52,12 @@ SELDOM int PREFIX_step(PREFIX_state *state, const float *observation, const floa
     unsigned char known[OBSERVED];
     int lost = 0, far = 0, past = 0, refused = 0, status = PREFIX_NO_READING;
 #if PREFIX_SETPOINTS
+    refused = setpoint && !are_numbers(setpoint, PREFIX_SETPOINTS);
+    if (setpoint && !refused) state->profile.count = 0;
+    else setpoint = state->profile.count ? state->profile.rows : NULL;
     if (setpoint) {
-        EACH(i, PREFIX_SETPOINTS) refused |= !is_number(&setpoint[i]);
-        EACH(i, refused ? 0 : STAGES * PREFIX_SETPOINTS)
-            state->setpoint[i] = centred(INDEX(outputs, i % PREFIX_SETPOINTS), &setpoint[i % PREFIX_SETPOINTS]);
-        if (!refused) state->aimed = 1;
+        EACH(i, PREFIX_SETPOINTS) state->setpoint[i] = centred(INDEX(outputs, i), &setpoint[i]);
+        state->aimed = 1;
     }
 #endif
     (void)setpoint;
@@ -89,6 +90,9 @@ SELDOM int PREFIX_step(PREFIX_state *state, const float *observation, const floa
         if (state->tripped[0] > 0) fall_back(state);
 #endif
     }
+#if PREFIX_SETPOINTS
+    advance(state);
+#endif
     state->action_known = 1;
     EACH(i, ACTIONS) action[i] = state->action[i] = clamp(state->action[i], AT(action_low, i), AT(action_high, i));
     return status;

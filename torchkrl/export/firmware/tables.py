@@ -13,7 +13,7 @@ from torchkrl.gp.regression import Normals
 from torchkrl.models.kalman import KalmanFilter
 from torchkrl.models.observer import Observer
 from torchkrl.models.tables import Law, law_of, lowest_effects, noise_of, state_origin
-from torchkrl.planners.tracking.tables import Memory, Problem, Programme, Work, memory_sizes
+from torchkrl.planners.tracking.tables import Ahead, Memory, Problem, Programme, Work, memory_sizes
 from torchkrl.planners.tracking.tracker import Tracker
 from torchkrl.policies.watching.tables import findings_sizes, thresholds_of, with_longer_history
 from torchkrl.policies.watching.watch import Watch
@@ -23,6 +23,8 @@ from torchkrl.spaces import as_array
 FLAGS = ("action_known", "aimed", "unreachable")
 # The most floats of flash that a linear law's responses may take, to save RAM and time.
 MOST_TABULATED = 300
+# Of a `Problem`: the shell has the first four.
+LEFT_OUT = ("origin", "unit", "observation_low", "observation_high", "own_cost")
 
 
 def _law_operations(law: Law) -> int:
@@ -97,20 +99,44 @@ def _responses(tracker: Tracker, known: np.ndarray) -> np.ndarray:
     problem = tracker.problem._replace(limited=np.arange(law.readings), limit_scales=scales)
     work, programme = Work.of(law, problem), Programme.of(unknowns, scales.size)
     x, found = np.zeros(law.state_size), np.zeros((2, law.readings))
-    plan_once(law, problem, x, found, memory, tracker.scratch()[0], work, programme)
+    scratch, *_, schedule = tracker.scratch()
+    plan_once(law, problem, Ahead.of(), x, found, memory, scratch, work, programme, schedule)
     rows = programme.rows.reshape(*scales.shape, unknowns).swapaxes(0, 1)
     return rows[:, np.arange(unknowns) < known[:, None]]
 
 
-def add_tracker(program: Program, tracker: Tracker) -> None:
+def _add_ahead(program: Program, tracker: Tracker, ahead: Ahead) -> None:
+    """The caller's tables, and the economic plan if the objective has a band or prices."""
+    law, problem = tracker.law, tracker.problem
+    banded = np.flatnonzero(~np.isnan(ahead.band_low))
+    economic = bool(len(banded) or (len(ahead.prices) and len(problem.trades)))
+    priced = economic and bool(len(ahead.prices))
+    widths = {"profile": len(problem.outputs), "forecast": law.inputs - law.effects}
+    widths |= {"band_low": len(banded), "band_high": len(banded), "prices": law.effects * priced}
+    program.pointers = {table: width for table, width in widths.items() if width}
+    program.define(BANDS=len(banded), PRICED=priced, ECONOMIC=economic)
+    columns = np.full(len(problem.outputs) * bool(len(banded)), -1)
+    columns[banded] = range(len(banded))
+    program.indices(band_column=columns)
+    if not economic:
+        return
+    ends = np.r_[ahead.band_low, ahead.band_high][:, banded]
+    program.floats(declared_band=ends, declared_prices=ahead.prices)
+    program.define(SCHEDULED=len(problem.scheduled))
+    program.parts += ["simplex", "economy"]
+
+
+def add_tracker(program: Program, tracker: Tracker, declared: Ahead) -> None:
     law, problem = tracker.law, tracker.problem
     (samples, limited), horizon = problem.limit_scales.shape, len(problem.block_of)
-    program.add(problem, leave=("own_cost",))
+    program.add(problem, leave=LEFT_OUT)
     program.define(HORIZON=horizon, BLOCKS=len(problem.ramps), SAMPLES=samples, LIMITED=limited)
     program.define(STAGES=len(problem.error_weights), TRADES=len(problem.trades))
     sizes = zip(Memory._fields, memory_sizes(law, problem), strict=True)
     program.state |= {name: size for name, size in sizes if name not in FLAGS}
-    program.parts += ["qp", "prediction", "redundancy", "tracker"]
+    program.parts += ["qp", "ahead", "prediction", "redundancy"]
+    _add_ahead(program, tracker, declared)
+    program.parts += ["tracker", "preview"]
     known = _known(law, problem)
     program.define(LONGEST_DELAY=law.tap_delay.max())
     program.define(RESPONSES=(responses := int(known.sum())))
@@ -122,7 +148,7 @@ def add_tracker(program: Program, tracker: Tracker) -> None:
     unknowns, rows = program.state["plan"], samples * limited
     triangle, values = math.comb(unknowns + 1, 2), law.uncertain + len(law.tap_input)
     programme = triangle + 3 * unknowns + (0 if tabulated else limited * responses) + 2 * rows + 3
-    work = 5 * law.readings + 2 * values + 2 * law.effects + rows + 1
+    work = 5 * law.readings + 2 * values + 3 * law.effects + rows + 2
     directions = 0 if tabulated else law.uncertain
     deepest = max((directions + law.readings) * unknowns, triangle + 2 * unknowns + 5 * rows // 4)
     # The filter has left the stack by then.
@@ -141,6 +167,22 @@ def add_tracker(program: Program, tracker: Tracker) -> None:
         following + condensing + problem.newton_steps * newton
     )
     program.operations += 6 * problem.trades.size * (problem.iterations * unknowns + 3)
+    if program.constants["ECONOMIC"]:
+        _count_economy(program, law, problem)
+
+
+def _count_economy(program: Program, law: Law, problem: Problem) -> None:
+    """Its operations are for tables of a horizon, and a pivot for each variable."""
+    columns = problem.most_stages * law.effects
+    rows = columns + problem.most_stages * len(problem.scheduled)
+    schedule = (
+        (rows + 1) * columns + 7 * (rows + columns) + (law.uncertain + law.readings) * columns
+    )
+    reference = len(problem.sample_times) * len(problem.outputs)
+    program.scratch += schedule + reference + _scratch_floats(law)
+    steps = len(problem.block_of) + problem.tail
+    program.operations += steps * columns * (2 * law.readings + 1) * law.uncertain
+    program.operations += (rows + columns) * 2 * rows * (columns + 5)
 
 
 def add_watch(program: Program, watch: Watch | None, tracker: Tracker, task: Task) -> None:

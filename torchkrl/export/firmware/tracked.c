@@ -79,6 +79,13 @@ static int act(PREFIX_state *state, const float *observation, unsigned char *kno
     float seen[READINGS + DISTURBANCES];
     int status = PREFIX_SOUND;
     readings_of(observation, seen);
+#if BANDS
+    EACH(i, PREFIX_SETPOINTS) if (has_band(i) && known[INDEX(outputs, i)]) {
+        float ends[2], reading = seen[INDEX(outputs, i)];
+        band_at(state, reading, 0, i, ends);
+        state->setpoint[i] = clamp(reading, ends[0], ends[1]);
+    }
+#endif
 #if WATCHING
     if (state->tripped[0] > 0) return PREFIX_NO_RESPONSE;
     if (state->begun) update(state, seen, known);

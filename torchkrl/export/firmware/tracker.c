@@ -9,13 +9,6 @@ static float share(int i, float action)
 /* The weight of a square that has the pseudo-Huber loss's slope at this size. */
 HELPER float softened(float size) { return inverse_root(1 + size * size); }
 
-/* The setpoint of output i. An angle's is the short way round. */
-static float asked_for(const PREFIX_state *state, int stage, int i)
-{
-    float asked = state->setpoint[stage * PREFIX_SETPOINTS + i], now = state->x[INDEX(outputs, i)];
-    return ANGLES && INDEX(is_angle, INDEX(outputs, i)) ? now + wrapped(asked - now) : asked;
-}
-
 /* A setpoint within the tightened limits. */
 static float target(const float *x, const work *w, int sample, int k, float asked)
 {
@@ -34,7 +27,10 @@ static void add_sample(const PREFIX_state *state, int sample, const float *direc
     int stage = stage_of(INDEX(sample_times, sample));
     EACH(i, PREFIX_SETPOINTS) {
         int k = INDEX(outputs, i);
-        float error = w->path[k] - target(state->x, w, sample, k, asked_for(state, stage, i));
+        float ends[2];
+        wanted_at(state, w->path[k], w->rest_variance[k], INDEX(sample_times, sample) + 1 + LATE(state), i, ends);
+        float asked = has_band(i) ? clamp(w->reference[sample * PREFIX_SETPOINTS + i], ends[0], ends[1]) : ends[0];
+        float error = w->path[k] - target(state->x, w, sample, k, asked);
         float scale = 1 / AT(spread, k), price = AT(error_weights, stage * READINGS + k);
         const float *row = TABULATED ? responses + RESPONSE(k, sample) : directions + k * UNKNOWNS;
         error *= scale;
@@ -63,14 +59,7 @@ static APART void condense(const PREFIX_state *state, work *w, programme *q)
         follow(state, 0, time, &s, w);
 #if !TABULATED
         float forcing[READINGS * UNKNOWNS];
-        zero(forcing, READINGS * UNKNOWNS);
-        EACH(tap, TAPS) if (w->entry[tap] >= 0) {
-            float span = action_range(INDEX(tap_input, tap));
-            EACH(k, READINGS) forcing[k * UNKNOWNS + w->entry[tap]] += s.slopes[k][UNCERTAIN + tap] * span;
-        }
-        step_directions(directions, UNKNOWNS, known, forcing, &s);
-        EACH(i, LAGS) if (w->entry[i] >= 0)
-            directions[(MEASURED + i) * UNKNOWNS + w->entry[i]] += (1 - AT(poles, i)) * action_range(i);
+        step_sensitivities(directions, UNKNOWNS, known, forcing, w->entry, &s);
 #endif
         if (time == INDEX(sample_times, sample)) add_sample(state, sample++, directions, known, w, q);
     }
@@ -140,7 +129,7 @@ static void take_over(PREFIX_state *state, const float *seen, scratch *s)
 /* Shift the last plan by a step, and bound its first move. */
 static APART SELDOM void prepare(PREFIX_state *state, work *w, programme *q)
 {
-    float preferred[EFFECTS], slope;
+    float slope;
     EACH(i, UNKNOWNS) {
         state->plan[i] = state->plan[INDEX(shifted, i / EFFECTS) * EFFECTS + i % EFFECTS];
         q->least[i] = 0, q->most[i] = 1;
@@ -148,14 +137,14 @@ static APART SELDOM void prepare(PREFIX_state *state, work *w, programme *q)
     EACH(i, EFFECTS) {
         float command = state->command[i], most = clamp(AT(max_move, i), 0, 9 * action_range(i));
         q->least[i] = clamp(share(i, command - most), 0, 1), q->most[i] = clamp(share(i, command + most), 0, 1);
-        w->last[i] = through_curve(i, command, 0, &slope) / action_range(i), preferred[i] = share(i, state->preferred[i]);
+        w->last[i] = through_curve(i, command, 0, &slope) / action_range(i);
+        if (TRADES) w->shares[i] = AT(preferred_share, i) >= 0 ? AT(preferred_share, i) : share(i, state->preferred[i]);
         w->gain[i] = clamp(slope, LEAST_SLOPE, FAR);
         for (int entry = i; entry < (most > 0 ? EFFECTS : UNKNOWNS); entry += EFFECTS) {
             q->least[entry] = q->least[i], q->most[entry] = q->most[i]; /* A held action never moves. */
             state->plan[entry] = clamp(state->plan[entry], q->least[i], q->most[i]);
         }
     }
-    move_towards(w->last, preferred); /* Moves count from there, so the return costs no error. */
 }
 
 /* The plan's first actions. One with levels follows its command in the mean. */
@@ -188,7 +177,9 @@ static APART SELDOM int is_unreachable(const PREFIX_state *state, const work *w)
     }
     EACH(i, PREFIX_SETPOINTS) {
         int k = INDEX(outputs, i);
-        float asked = asked_for(state, stage, i), slack = AT(tolerance, k), bounds[2];
+        float slack = AT(tolerance, k), bounds[2];
+        wanted_at(state, w->path[k], w->rest_variance[k], HORIZON, i, bounds);
+        float asked = BANDS ? clamp(w->path[k], bounds[0], bounds[1]) : bounds[0];
         if (LIMITED) tightened(w, stage, k, state->x[k], 0, bounds);
         float allowed = clamp(LIMITED ? clamp(asked, bounds[0], bounds[1]) : asked, AT(setpoint_low, k), AT(setpoint_high, k));
         float miss = w->path[k] - allowed, kept = clamp(w->pace[k] / (w->earlier_pace[k] + 1e-30f), 0, 0.999f);
@@ -214,17 +205,22 @@ static APART int decide(PREFIX_state *state)
     programme q;
     work w;
     zero(w.pace, READINGS);
-    EACH(i, state->aimed ? 0 : STAGES * PREFIX_SETPOINTS) state->setpoint[i] = state->x[INDEX(outputs, i % PREFIX_SETPOINTS)];
+    EACH(i, state->aimed ? 0 : PREFIX_SETPOINTS) state->setpoint[i] = state->x[INDEX(outputs, i)];
     state->aimed = 1;
     prepare(state, &w, &q);
     rescale(state, q.least, 0), rescale(state, q.most, 0);
     EACH(k, READINGS) w.rest_variance[k] = variance_of(state, k) + AT(noise_variance, k);
     if (LIMITED) propagate_variance(state, &w, &q);
     EACH(k, READINGS) w.load[k] = state->load[k];
+#if ECONOMIC
+    economise(state, &w);
+#endif
+    if (!PRICED) move_towards(w.last, w.shares); /* Moves count from there, so the return costs no error. */
     EACH(iteration, ITERATIONS) {
         clear(&q);
         condense(state, &w, &q);
         add_moves(state, &w, &q);
+        if (PRICED) add_split(state, w.shares, &q);
         rescale(state, state->plan, 0);
         solve(&q, state->plan, UNKNOWNS, ROWS);
         rescale(state, state->plan, 1);

@@ -12,7 +12,7 @@ from torchkrl.models.numba_model import (
     law_at,
 )
 from torchkrl.models.tables import Array, Law, Scratch
-from torchkrl.numba_math import FAR, clamp, leaf
+from torchkrl.numba_math import FAR, leaf
 from torchkrl.planners.tracking.numba_ahead import (
     disturbance_at,
     entry_at,
@@ -29,31 +29,27 @@ from torchkrl.planners.tracking.numba_prediction import (
 from torchkrl.planners.tracking.numba_simplex import minimise
 from torchkrl.planners.tracking.tables import Ahead, Memory, Problem, Schedule, Work
 
-LIMITS, OUTPUTS, PRICES, PREFERRED = range(4)
+LIMITS, OUTPUTS, PRICES, PREFERRED, MOVES = range(5)
 # Beside the next step, these need stages so much: a step past the tables, and a full change.
-TAIL, CHANGE = 0.15, 4.0
+TAIL_NEED, CHANGE = 0.15, 4.0
+# It has so many stages beyond one for each row of the tables.
+FEWEST = 14
 # The plan ends where an unstable law has moved so many spreads.
 RUNAWAY = 1e3
 
 
 @leaf
-def is_economic(p: Problem, a: Ahead) -> bool:
-    """Whether the outputs may leave any freedom, and there is something to do with it."""
-    prefers = False
-    for share in p.preferred_share:
-        prefers |= share >= 0
-    if len(a.band_low):
-        return prefers or len(a.prices) > 0
-    return len(a.prices) > 0 and len(p.trades) > 0
+def price_at(m: Law, a: Ahead, step: int, i: int) -> float:
+    """Of the action's whole range, for that step."""
+    return entry_at(a.prices, step, i) * action_range(m, i) if len(a.prices) else 0.0
 
 
 @leaf
 def need_of(m: Law, p: Problem, a: Ahead, time: int, known: int, dearest: float) -> float:
     """For a new stage at this step: it is greatest soon, and where a price or a band changes."""
     change, later = 0.0, time + p.sample_times[0]
-    for i in range(m.effects if len(a.prices) else 0):
-        moved = entry_at(a.prices, time, i) - entry_at(a.prices, time - 1, i)
-        change += abs(moved) * action_range(m, i) / dearest
+    for i in range(m.effects):
+        change += abs(price_at(m, a, time, i) - price_at(m, a, time - 1, i)) / dearest
     for i in range(len(p.outputs)):
         if has_band(a, i):
             moved = abs(output_at(p, a.band_low, later, i) - output_at(p, a.band_low, later - 1, i))
@@ -61,18 +57,18 @@ def need_of(m: Law, p: Problem, a: Ahead, time: int, known: int, dearest: float)
                 output_at(p, a.band_high, later, i) - output_at(p, a.band_high, later - 1, i)
             )
             change += min(moved / p.spread[p.outputs[i]], 1.0)
-    return (1.0 if time < known else TAIL) / math.sqrt(1.0 + time) + CHANGE * change
+    return (1.0 if time < known else TAIL_NEED) / math.sqrt(1.0 + time) + CHANGE * change
 
 
 @leaf
-def divide(m: Law, p: Problem, a: Ahead, known: int, dearest: float, c: Schedule) -> int:
-    """The known steps and the tail, into stages of equal need. Returns how many."""
+def divide(m: Law, p: Problem, a: Ahead, known: int, dearest: float, most: int, c: Schedule) -> int:
+    """The known steps and the tail, in stages of equal need. Returns how many."""
     steps, left, own, count = known + p.tail, 0.0, 0.0, 0
     for time in range(1, steps):
         left += need_of(m, p, a, time, known, dearest)
     for time in range(1, steps):
         own += need_of(m, p, a, time, known, dearest)
-        if own * (p.stages - count) >= left and count < p.stages - 1:
+        if own * (most - count) >= left and count < most - 1:
             c.ends[count], left, own, count = time, left - own, 0.0, count + 1
     c.ends[count] = steps
     return count + 1
@@ -115,7 +111,7 @@ def predict_stages(
         if time + 1 < c.ends[stage] + p.sample_times[0]:
             continue
         for j in range(size):
-            k, row = p.scheduled[j], stage * size + j
+            k, row = p.scheduled[j], columns + stage * size + j
             c.value[columns + row] = w.path[k] / p.spread[k]
             for i in range(columns):
                 slope = c.directions[k * columns + i] * (1 + s.surplus[i % m.effects]) / p.spread[k]
@@ -124,6 +120,21 @@ def predict_stages(
                     return stage
         stage += 1
     return stages
+
+
+@leaf
+def start_held(m: Law, p: Problem, rows: int, columns: int, w: Work, c: Schedule) -> None:
+    """The programme's bounds, and its first point, at which no action moves."""
+    for r in range(rows):
+        c.basic[r], c.least[columns + r], c.most[columns + r] = columns + r, -FAR, FAR
+    for v in range(columns):
+        i, stage = v % m.effects, v // m.effects
+        c.free[v], c.value[v], c.least[v], c.most[v] = v, w.last[i], 0.0, 1.0
+        steps = c.ends[stage] - (c.ends[stage - 1] if stage else 0)
+        most = p.max_move[i] / action_range(m, i) * w.gain[i] * steps
+        c.value[columns + v], c.least[columns + v], c.most[columns + v] = 0.0, -most, most
+        for j in range(columns):
+            c.tableau[v * columns + j] = 1.0 if j == v else -1.0 if j == v - m.effects else 0.0
 
 
 @leaf
@@ -147,21 +158,27 @@ def set_costs(
         start, end = c.ends[stage - 1] if stage else 0, c.ends[stage]
         for i in range(m.effects):
             v, price = stage * m.effects + i, 0.0
-            for time in range(start, end if rank == PRICES and len(a.prices) else start):
-                price += entry_at(a.prices, time, i) * action_range(m, i) / dearest
+            for time in range(start, end if rank == PRICES else start):
+                price += price_at(m, a, time, i) / dearest
             if rank == PREFERRED and p.preferred_share[i] >= 0:
                 c.low[v], c.weight[v] = p.preferred_share[i], end - start
             else:  # A price is a weight on the distance from one end of the range.
                 c.low[v], c.weight[v] = -1.0 if price > 0 else 2.0, abs(price)
-            c.high[v] = c.low[v]
+            c.high[v], moved = c.low[v], columns + v
+            c.weight[moved] = 1.0 if rank == MOVES else p.move_price * abs(price) / (end - start)
+            c.high[moved] = 0.0 if c.weight[moved] else FAR
+            c.low[moved] = -c.high[moved]
         time = end - 1 + p.sample_times[0]
         for j in range(size if stage < sound else 0):
-            k, v, low, high, weight = p.scheduled[j], columns + stage * size + j, -FAR, FAR, 1.0
+            k, v, low, high, weight = p.scheduled[j], 2 * columns + stage * size + j, -FAR, FAR, 1.0
             if rank == LIMITS:
                 low, high = tightened(p, w, stage_of(p, time), k, x[k], 0.0)
             elif rank == OUTPUTS and j < len(p.outputs):
                 w.path[k] = c.value[v] * p.spread[k]
                 low, high = wanted_at(m, p, a, x, memory, w, time + 1 + late, j)
+                # Else it would spend any money, and ring, to undo the noise on a setpoint.
+                slack = 0.0 if has_band(a, j) else p.tolerance[k]
+                low, high = low - slack, high + slack
                 weight = p.error_weights[stage_of(p, time), k]
             c.low[v], c.high[v] = low / p.spread[k], high / p.spread[k]
             c.weight[v] = weight * (end - start)
@@ -180,7 +197,7 @@ def write_reference(
         start = c.ends[stage - 1] if stage else -first
         along = min((steps - start) / (c.ends[stage] - start), 1.0)
         for i in range(len(p.outputs)):
-            k, v = p.outputs[i], columns + stage * size + i
+            k, v = p.outputs[i], 2 * columns + stage * size + i
             before = c.value[v - size] * p.spread[k] if stage else x[k]
             after = c.value[v] * p.spread[k]
             w.reference[sample * len(p.outputs) + i] = before + along * (after - before)
@@ -190,26 +207,24 @@ def write_reference(
 def economise(
     m: Law, p: Problem, a: Ahead, x: Array, memory: Memory, s: Scratch, w: Work, c: Schedule
 ) -> None:
-    """Into `w.reference`, and the first stage's shares into `w.shares`."""
+    """Into `w.reference`, and under prices the split of the actions into `w.shares`."""
     known = max(len(a.profile), len(a.band_low), len(a.forecast), len(a.prices))
+    most = min(known + FEWEST, p.most_stages)
     known, dearest = max(min(known, p.farthest), len(p.block_of)), 1e-30
     for time in range(min(len(a.prices), known)):
         for i in range(m.effects):
-            dearest = max(dearest, abs(entry_at(a.prices, time, i)) * action_range(m, i))
-    stages = divide(m, p, a, known, dearest, c)
+            dearest = max(dearest, abs(price_at(m, a, time, i)))
+    stages = divide(m, p, a, known, dearest, most, c)
     for i in range(m.effects):
         s.effect[i] = w.last[i] * action_range(m, i)
     sound = predict_stages(m, p, a, x, stages, s, w, c)
-    rows, columns = sound * len(p.scheduled), stages * m.effects
-    for v in range(columns):
-        own = v % m.effects
-        c.free[v], c.value[v] = v, w.last[own]
-        c.least[v], c.most[v] = (0.0, 1.0) if p.max_move[own] > 0 else (w.last[own], w.last[own])
-    for r in range(rows):
-        c.basic[r], c.least[columns + r], c.most[columns + r] = columns + r, -FAR, FAR
-    for rank in range(OUTPUTS - (len(p.limited) > 0), PREFERRED + 1):
+    columns = stages * m.effects
+    rows = columns + sound * len(p.scheduled)
+    start_held(m, p, rows, columns, w, c)
+    for rank in range(OUTPUTS - (len(p.limited) > 0), MOVES + 1):
         set_costs(m, p, a, x, memory, rank, dearest, stages, sound, s.late[0], w, c)
         minimise(c, rows, columns)
     write_reference(m, p, x, columns, sound, w, c)
-    for i in range(m.effects):
-        w.shares[i] = clamp(c.value[i], 0.0, 1.0)
+    for v in range(columns if len(a.prices) else 0):
+        if v < m.effects or c.ends[v // m.effects - 1] <= p.lead:
+            w.shares[v % m.effects] = c.value[v]

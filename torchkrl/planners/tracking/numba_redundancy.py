@@ -4,7 +4,8 @@ A trade is a move of a few actions that leaves the outputs at rest. All here is 
 """
 
 from torchkrl.numba_math import FAR, clamp, leaf
-from torchkrl.planners.tracking.tables import Array, Problem
+from torchkrl.planners.tracking.numba_qp import packed
+from torchkrl.planners.tracking.tables import Array, Problem, Programme
 
 
 @leaf
@@ -30,13 +31,12 @@ def is_opposed(p: Problem, shares: Array, action: int) -> bool:
 
 
 @leaf
-def move_towards(p: Problem, shares: Array, preferred: Array, economic: bool) -> None:
+def move_towards(p: Problem, shares: Array, preferred: Array) -> None:
     """A little nearer to the preferred shares, by trades that make no actions cancel."""
     for trade in range(len(p.trades)):
         parts, length, least, most = p.trades[trade], 0.0, FAR, -FAR
         for i in range(len(parts)):
-            pull = p.switching * parts[i] if economic else p.pulls[trade, i]
-            length += (preferred[i] - shares[i]) * pull
+            length += (preferred[i] - shares[i]) * p.pulls[trade, i]
         for i in range(len(parts)):
             if parts[i]:
                 length = (clamp(shares[i] + length * parts[i], 0.0, 1.0) - shares[i]) / parts[i]
@@ -46,3 +46,20 @@ def move_towards(p: Problem, shares: Array, preferred: Array, economic: bool) ->
                 least, most = min(least, distance), max(most, distance)
         for i in range(len(parts) if least <= 0 <= most or not p.idles[trade] else 0):
             shares[i] += length * parts[i]
+
+
+@leaf
+def add_split(p: Problem, plan: Array, split: Array, surplus: Array, q: Programme) -> None:
+    """The cost of how far each block is from these shares along each trade."""
+    size = len(split)
+    for block in range(len(p.ramps)):
+        weight, at = p.switching * p.block_lengths[block], block * size
+        for trade in range(len(p.trades)):
+            parts, distance = p.trades[trade], 0.0
+            for i in range(size):
+                distance += parts[i] * (plan[at + i] - split[i])
+            for i in range(size):
+                own = weight * parts[i] / (1 + surplus[i])
+                q.slope[at + i] += own * distance
+                for j in range(i + 1):
+                    q.hessian[packed(at + i, at + j)] += own * parts[j] / (1 + surplus[j])

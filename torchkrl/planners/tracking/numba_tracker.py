@@ -30,8 +30,8 @@ from torchkrl.numba_cache import cached
 from torchkrl.numba_callback import call_back
 from torchkrl.numba_math import FAR, add_scaled, clamp, leaf, pasted, uncounted
 from torchkrl.numba_reference import by_reference
-from torchkrl.planners.tracking.numba_ahead import wanted_at
-from torchkrl.planners.tracking.numba_economy import economise, is_economic
+from torchkrl.planners.tracking.numba_ahead import has_band, wanted_at
+from torchkrl.planners.tracking.numba_economy import economise
 from torchkrl.planners.tracking.numba_prediction import (
     follow,
     propagate_variance,
@@ -40,7 +40,7 @@ from torchkrl.planners.tracking.numba_prediction import (
     tightened,
 )
 from torchkrl.planners.tracking.numba_qp import add_outer, add_square, clear, packed, solve
-from torchkrl.planners.tracking.numba_redundancy import is_opposed, move_towards
+from torchkrl.planners.tracking.numba_redundancy import add_split, is_opposed, move_towards
 from torchkrl.planners.tracking.tables import Ahead, Memory, Problem, Programme, Schedule, Work
 
 USES = (
@@ -103,7 +103,7 @@ def add_sample(
     for i in range(len(p.outputs)):
         k = p.outputs[i]
         low, high = wanted_at(m, p, a, x, memory, w, p.sample_times[sample] + 1 + late, i)
-        asked = w.reference[sample * len(p.outputs) + i] if is_economic(p, a) else w.path[k]
+        asked = w.reference[sample * len(p.outputs) + i] if has_band(a, i) else low
         error = w.path[k] - target(p, x, w, sample, k, clamp(asked, low, high))
         price = p.error_weights[stage, k] * softened(error / p.spread[k] / p.small_error)
         price *= p.sample_weights[sample] / p.spread[k] ** 2
@@ -313,14 +313,16 @@ def decide(
         propagate_variance(m, p, a, x, load, memory, s, w, q)
     for k in range(m.readings):
         w.load[k] = load[k]
-    if is_economic(p, a):
+    if len(a.band_low) or (len(a.prices) and len(p.trades)):
         economise(m, p, a, x, memory, s, w, c)
-    # Moves count from there, so the return costs no error.
-    move_towards(p, w.last, w.shares, is_economic(p, a))
+    if not len(a.prices):
+        move_towards(p, w.last, w.shares)  # Moves count from there, so the return costs no error.
     for _ in range(p.iterations):
         clear(q)
         condense(m, p, a, x, memory, s, w, q)
         add_moves(m, p, memory.plan, s, w, q)
+        if len(a.prices):
+            add_split(p, memory.plan, w.shares, s.surplus, q)
         if p.own_cost:
             call_back(p.own_cost)
         rescale(m, memory.plan, False, s)

@@ -52,7 +52,8 @@ class Problem(NamedTuple):
     band_deviations: float
     doubt: Array  # The share of a predicted change by which each reading may miss it.
     scheduled: Array  # The readings that the economic plan holds: the outputs, then any others.
-    stages: int  # The most that it has.
+    most_stages: int
+    move_price: float  # In steps at the action's price.
     farthest: int  # The rows of a table that it reads.
     tail: int  # The steps that it goes on past them.
 
@@ -60,7 +61,8 @@ class Problem(NamedTuple):
     pulls: Array  # [trade, action]: the step along a trade for each share that an action is off.
     idles: Array  # Whether a trade must leave one of its actions idle.
     preferred_share: Array  # Or -1.
-    switching: float  # The share of the way to the economic plan's split that a step goes.
+    switching: float  # The weight on a split that is not the economic plan's.
+    lead: int  # That split is the one so many steps ahead.
     idle_share: Array
     first_guess: Array
     opposed: float
@@ -187,8 +189,8 @@ class Work(NamedTuple):
 class Schedule(NamedTuple):
     """The economic plan's linear programme, and scratch space for it.
 
-    Its variables are the shares in each stage, and then the scheduled readings after each. A
-    variable stays from `least` to `most`. It costs its `weight` times how far it lies outside
+    Its variables are the shares in each stage, their moves, and the scheduled readings after each.
+    A variable stays from `least` to `most`. It costs its `weight` times how far it lies outside
     `low` to `high`.
 
     Attributes:

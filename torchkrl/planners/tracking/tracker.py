@@ -59,9 +59,13 @@ BAND_DEVIATIONS, MOST_DOUBT = 1.0, 0.5
 # The economic plan reads so many rows of a table. It goes on for so many horizons more, in which
 # whatever it has stored gets used.
 FARTHEST_ROW, TAIL = 3000, 4
-# Its stages times its actions are at most the first. A step goes the second share of the way to its
-# split between spare actions.
-MOST_SHARES, SWITCHING = 220, 0.3
+# There a move over the whole range costs as much as so many steps at its full price.
+MOVE_PRICE = 0.03
+# Its stages times its actions are at most so many.
+MOST_SHARES = 220
+# Under prices, the penalty on a split between spare actions that is not the economic plan's. Its
+# first stages only mend errors, so the split is that after a horizon over the second.
+SWITCHING, LEAD = 0.003, 6
 
 
 @record("tracker")
@@ -211,7 +215,8 @@ class Tracker(Planner):
             band_deviations=BAND_DEVIATIONS,
             doubt=((0 * origin + self.doubt) ** 2 + DISCREPANCY**2).sqrt().clamp(max=MOST_DOUBT),
             scheduled=list(dict.fromkeys([*setpoints.outputs, *limited.tolist()])),
-            stages=min(self.stages, MOST_SHARES // count),
+            most_stages=min(self.stages, MOST_SHARES // count),
+            move_price=MOVE_PRICE,
             farthest=FARTHEST_ROW,
             tail=TAIL * self.horizon,
             trades=self.trades,
@@ -219,6 +224,7 @@ class Tracker(Planner):
             idles=idles,
             preferred_share=preferred.nan_to_num(-1),
             switching=SWITCHING,
+            lead=self.horizon // LEAD,
             idle_share=self.idle,
             first_guess=preferred.where(preferred.isfinite(), guess),
             opposed=OPPOSED,
@@ -239,12 +245,15 @@ class Tracker(Planner):
         """New space for the compiled code to work in."""
         law, problem = self.law, self.problem
         unknowns, rows = len(problem.ramps) * law.effects, problem.limit_scales.size
-        shares, readings = problem.stages * law.effects, problem.stages * len(problem.scheduled)
+        shares, readings = (
+            problem.most_stages * law.effects,
+            problem.most_stages * len(problem.scheduled),
+        )
         return (
             Scratch.of(law, max(unknowns, shares, law.uncertain + law.readings)),
             Work.of(law, problem),
             Programme.of(unknowns, rows),
-            Schedule.of(shares, readings, law.uncertain),
+            Schedule.of(shares, shares + readings, law.uncertain),
         )
 
     @cached_property

@@ -325,8 +325,8 @@ MUTATIONS = {
         "asked = clamp(0 * asked + state->command[i], state->command[i] - most,",
     ),
     "it ignores the setpoint": (
-        "asked_for(state, stage, i));",
-        "state->x[k] + 0 * asked_for(state, stage, i));",
+        "sample, k, asked);",
+        "sample, k, state->x[k] + 0 * asked);",
     ),
     "it ignores the readings": ("error = apart(k, seen[k], state->x[k])", "error = 0 * seen[k]"),
     "it pushes the wrong way": ("price * error, known", "-price * error, known"),

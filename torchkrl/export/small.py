@@ -39,7 +39,7 @@ LAW_CENTRES = 24
 # A tracker's sizes on a chip.
 SCENARIOS, NEWTON_STEPS = 2, 8
 # The economic plan's stages, and those times the actions, whose square sets its RAM.
-FEWEST_STAGES, STAGES, SHARES = 6, 24, 36
+FEWEST_STAGES, STAGES, SHARES = 6, 18, 36
 # Its horizon past the dead time, its blocks and its samples are the first of these that raise the
 # error and the sensitivity peak by at most those factors.
 PLANS, MORE = ((45, 5, 14), (90, 6, 20), (500, 8, 32)), np.array([1.03, 1.05])
@@ -102,7 +102,8 @@ def _tracker(learner: Any, replica: int, most: int) -> Small:
         return np.array([model_error(trials, each, task), peak_of(each, data.visited)])
 
     before = losses(agent)
-    for plan in PLANS:
+    # A smaller plan can follow a step, but not the swings of an economic plan.
+    for plan in PLANS if tracker.objective.band is None else PLANS[-1:]:
         tried.append((small := on_a_chip(agent, rows, most, plan), losses(small)))
         if (tried[-1][1] <= MORE * before).all():
             break

@@ -5,6 +5,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
 from torchkrl.plots.canvas import array, panels
+from torchkrl.report import foresight
 from torchkrl.report.clock import Clock
 from torchkrl.report.margins import LABELS, chance
 from torchkrl.spaces import Space
@@ -48,6 +49,31 @@ def controller_report(
         bottom.set(xlabel=clock.label, ylabel="action")
         top.legend(fontsize="small")
         bottom.legend(fontsize="small")
+    figure.suptitle(PREDICTED)
+    return figure
+
+
+def looking_ahead(
+    report: ControllerReport, readings: Space, actions: Space, clock: Clock
+) -> Figure:
+    """A column for the profile, and one for any tariff, whose dear times are shaded."""
+    trials = [trial for trial in (report.profile, report.tariff) if trial]
+    figure, axes = panels(len(trials), 2, sharex="col")
+    figure.set_figwidth(0.8 + 6.5 * len(trials))
+    for trial, top, bottom in zip(trials, axes, axes[len(trials) :], strict=False):
+        times, given = clock.step * np.arange(len(trial.given)), array(trial.given)
+        runs = trial.controllers, array(trial.readings), array(trial.actions), ("C0", "C4", "C1")
+        for name, reading, action, colour in zip(*runs, strict=False):
+            top.plot(times, reading, colour, label=foresight.LABELS[name])
+            bottom.plot(times, action, colour, lw=1, drawstyle="steps-post")
+        if trial is report.profile:
+            top.plot(times, given, "k--", lw=1, label="profile")
+        for each in (top, bottom) if trial is report.tariff else ():
+            whole = {"transform": each.get_xaxis_transform(), "color": "grey", "alpha": 0.15}
+            each.fill_between(times, given > 1, step="post", lw=0, label="dear", **whole)
+        top.set(ylabel=readings.names[trial.output])
+        bottom.set(xlabel=clock.label, ylabel=actions.names[trial.action])
+        top.legend(fontsize="small")
     figure.suptitle(PREDICTED)
     return figure
 

@@ -13,7 +13,7 @@ from torchkrl.learners.model_learner import ModelLearner
 from torchkrl.planners.value.planner import ValuePlanner
 from torchkrl.plots import gp
 from torchkrl.plots.canvas import save
-from torchkrl.plots.controller import controller_report, sensitivity
+from torchkrl.plots.controller import controller_report, looking_ahead, sensitivity
 from torchkrl.plots.curves import best_measure, curve
 from torchkrl.plots.hill import car_path
 from torchkrl.plots.maps import value_and_policy
@@ -35,6 +35,8 @@ def figures(run: Run) -> Iterator[tuple[str, Figure]]:
         yield "controller_report", controller_report(predicted, *spaces, clock)
         if predicted.frequencies is not None:
             yield "sensitivity", sensitivity(predicted, clock)
+        if predicted.profile is not None:
+            yield "looking_ahead", looking_ahead(predicted, *spaces, clock)
     if run.metrics.reports and not (isinstance(learner, Identification) or learner.task.tracking):
         if measure := best_measure(run):
             yield "learning_curve", curve(run, measure)

@@ -7,7 +7,7 @@ import torch
 
 from torchkrl.envs import Log, OwnLoop
 from torchkrl.learners import GPMPC, Identification
-from torchkrl.report import control, margins, model, pid, watching
+from torchkrl.report import control, foresight, margins, model, pid, watching
 from torchkrl.report.blocks import Block, Gloss, Picture, Summary
 from torchkrl.report.page import page
 from torchkrl.report.verdict import Verdict, verdict
@@ -63,6 +63,7 @@ def _sections(run: Run, summary: Summary, drawn: bool) -> dict[str, list[Block]]
         "Margins": margins.margins(summary),
         "Failed sensors and a changed plant": watching.watching(summary),
         "Predicted responses": control.responses(summary),
+        "Looking ahead": foresight.foresight(summary),
         "Settings to type in": pid.settings(summary),
         "The policy": [*control.predicted_return(summary), *POLICY_PICTURES],
     }

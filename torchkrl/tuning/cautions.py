@@ -54,6 +54,11 @@ def cautions(summary: dict[str, Any]) -> list[str]:
         "shows disturbances that were not measured. To rest nearer, log a time without them."
         for name, margin in summary.get("wide_margins", {}).items()
     ]
+    said += [
+        f"The setpoints leave {name!r} no freedom, so its price or preferred value changes "
+        "nothing. Give an output an objective.band in place of its setpoint."
+        for name in summary.get("without_freedom", ())
+    ]
     for name, step in summary["steps"].items():
         miss = summary["misses"][name] if "misses" in summary else step["gp_mpc"]["offset"]["value"]
         if miss > LOST * abs(step["to"] - step["from"]) > 0:

@@ -19,6 +19,7 @@ from torchkrl.records import record
 from torchkrl.tuning.cautions import cautions
 from torchkrl.tuning.design import Design
 from torchkrl.tuning.envelope import Envelope, Linearised
+from torchkrl.tuning.foresight import PreviewTrial, on_profile, under_tariff, without_freedom
 from torchkrl.tuning.linear import Array
 from torchkrl.tuning.margins import Closed, largest_singular_values
 from torchkrl.tuning.pid import Pids
@@ -82,6 +83,8 @@ class ControllerReport:
     controllers: Sequence[str] = ("gp_mpc", "pi")
     frequencies: Float[Tensor, "frequency"] | None = None
     sensitivities: Float[Tensor, "controller value_low_high=3 frequency"] | None = None
+    profile: PreviewTrial | None = None
+    tariff: PreviewTrial | None = None
 
     def warnings(self) -> list[str]:
         return cautions(self.summary)
@@ -154,6 +157,7 @@ def predict_trials(
     summary: dict[str, Any] = {"steps": {}, "horizon": tracker.horizon}
     margins = {"gp_mpc": margins_of(envelope, Trackers(rests[0]).linearised(tuning.settings[None]))}
     outcomes = {"gp_mpc": trials.run(driven_by(design.agent), 1, plants)}
+    rivals = {}
     for name, (ratio, as_good) in RIVALS.items():
         pids = Pids(rests[0], derivative=name == "pid")
         rival = search.best(pids, search.screened(pids))[0]
@@ -161,7 +165,8 @@ def predict_trials(
         if rival.bound < math.inf:
             settings = rival.settings[None]
             margins[name] = margins_of(envelope, pids.linearised(settings))
-            outcomes[name] = trials.run(pids.start(settings), 1, plants)
+            rivals[name] = pids.start(settings)
+            outcomes[name] = trials.run(rivals[name], 1, plants)
             ours, theirs = (float(trials.error(outcomes[x])[0, 0]) for x in ("gp_mpc", name))
             summary |= {name: _loops(pids, settings, scales), ratio: ours / max(theirs, 1e-300)}
             summary[as_good] = theirs <= AS_GOOD * ours
@@ -190,6 +195,11 @@ def predict_trials(
         "held_actions": list(compress(model.encoding.actions.names, tracker.held)),
         "wide_margins": dict(compress(pairs, wide)),
     }
+    ahead = {"profile": on_profile(design.agent, trials, rivals.get("pid"), scales)}
+    if tracker.objective.band is not None and tracker.objective.prices is not None:
+        ahead["tariff"] = under_tariff(design.agent, trials, scales)
+    summary["ahead"] = {name: entry for name, (entry, _) in ahead.items()}
+    summary["without_freedom"] = without_freedom(trials)
     times = torch.arange(errors.shape[1], device=goal.device)[:, None]
     setpoints = starts.where(times < trials.stepped.start, goal)
     return ControllerReport(
@@ -202,4 +212,5 @@ def predict_trials(
         list(outcomes),
         goal.new_tensor(rests[0].frequencies),
         goal.new_tensor(np.array([curve for _, curve in margins.values()])),
+        *(trial for _, trial in ahead.values()),
     )

@@ -1,7 +1,5 @@
 /* The economic plan. Its twin is planners/tracking/numba_economy.py. */
 enum { RANK_LIMITS, RANK_OUTPUTS, RANK_PRICES, RANK_PREFERRED, RANK_MOVES };
-#define TAIL_NEED 0.15f
-#define CHANGE 4.0f
 #define FEWEST 14
 #define RUNAWAY 1e3f
 #define FIRST INDEX(sample_times, 0)
@@ -17,29 +15,14 @@ static float price_at(const PREFIX_state *state, int step, int i)
 #endif
 }
 
-/* For a new stage at this step: it is greatest soon, and where a price or a band changes. */
-static float need_of(const PREFIX_state *state, int time, int known, float dearest)
+/* Into stages that grow in proportion to how far ahead they lie. Returns how many. */
+static SELDOM int divide(int steps, int most, schedule *c)
 {
-    float change = 0;
-    EACH(i, EFFECTS) change += fabsf(price_at(state, time, i) - price_at(state, time - 1, i)) / dearest;
-#if BANDS
-    EACH(i, PREFIX_SETPOINTS) if (has_band(i)) {
-        float ends[4];
-        EACH(back, 2) band_at(state, state->x[INDEX(outputs, i)], time + FIRST - back, i, ends + 2 * back);
-        change += clamp((fabsf(ends[0] - ends[2]) + fabsf(ends[1] - ends[3])) / AT(spread, INDEX(outputs, i)), 0, 1);
-    }
-#endif
-    return (time < known ? 1 : TAIL_NEED) * inverse_root(1 + (float)time) + CHANGE * change;
-}
-
-/* The known steps and the tail, in stages of equal need. Returns how many. */
-static SELDOM int divide(const PREFIX_state *state, int known, float dearest, int most, schedule *c)
-{
-    int steps = known + TAIL, count = 0;
+    int count = 0;
     float left = 0, own = 0;
-    for (int time = 1; time < steps; time++) left += need_of(state, time, known, dearest);
+    for (int time = 1; time < steps; time++) left += 1 / (float)(1 + time);
     for (int time = 1; time < steps && count < most - 1; time++) {
-        own += need_of(state, time, known, dearest);
+        own += 1 / (float)(1 + time);
         if (own * (float)(most - count) >= left) c->ends[count++] = (int16_t)time, left -= own, own = 0;
     }
     c->ends[count] = (int16_t)steps;
@@ -110,15 +93,20 @@ static SELDOM void set_costs(const PREFIX_state *state, int rank, float dearest,
             else c->low[v] = price > 0 ? -1.0f : 2.0f, c->weight[v] = fabsf(price); /* The distance from one end. */
             c->high[v] = c->low[v];
             c->weight[moved] = rank == RANK_MOVES ? 1 : MOVE_PRICE * fabsf(price) / steps;
-            c->high[moved] = c->weight[moved] > 0 ? 0 : FAR, c->low[moved] = -c->high[moved];
+            c->low[moved] = c->high[moved] = 0;
         }
         EACH(j, stage < sound ? SCHEDULED : 0) {
             int k = INDEX(scheduled, j), v = 2 * c->columns + stage * SCHEDULED + j;
-            float ends[2] = {-FAR, FAR}, weight = 1, slack = 0;
+            float ends[2] = {-FAR, FAR}, later[2], weight = 1, slack = 0;
             if (rank == RANK_LIMITS) {
                 tightened(w, stage_of(time), k, state->x[k], 0, ends);
             } else if (rank == RANK_OUTPUTS && j < PREFIX_SETPOINTS) {
                 wanted_at(state, c->value[v] * AT(spread, k), w->rest_variance[k], time + 1 + LATE(state), j, ends);
+                if (has_band(j)) { /* It may narrow before the next stage ends. */
+                    wanted_at(state, 0, w->rest_variance[k], c->ends[stage + (stage < stages - 1)] - 1 + FIRST + LATE(state), j, later);
+                    EACH(side, 2) later[side] = clamp(later[side], ends[0], ends[1]);
+                    copy(ends, later, 2);
+                }
                 slack = has_band(j) ? 0 : AT(tolerance, k), weight = AT(error_weights, stage_of(time) * READINGS + k);
             }
             c->low[v] = (ends[0] - slack) / AT(spread, k), c->high[v] = (ends[1] + slack) / AT(spread, k);
@@ -156,7 +144,7 @@ static APART SELDOM void economise(const PREFIX_state *state, work *w)
     most = known + FEWEST < MOST_STAGES ? known + FEWEST : MOST_STAGES;
     known = known > HORIZON ? known : HORIZON;
     EACH(time, known) EACH(i, EFFECTS) dearest = clamp(fabsf(price_at(state, time, i)), dearest, FAR);
-    stages = divide(state, known, dearest, most, &c);
+    stages = divide(known + TAIL, most, &c);
     c.columns = stages * EFFECTS;
     sound = predict_stages(state, stages, w, &c);
     c.rows = c.columns + sound * SCHEDULED;

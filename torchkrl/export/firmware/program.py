@@ -37,13 +37,14 @@ def _tracker_bytes(macros: dict[str, Any]) -> int:
     """
     readings, actions = macros["READINGS"], macros["EFFECTS"]
     terms = [
-        (4650, True),
+        (4830, True),
         (1000, readings > 1),
         (200, readings > 2),
         (700, actions > 1),
         (400, actions > 2),
         (300, max(readings, actions) > 3),
         (200, macros["UNCERTAIN"] > 8),
+        (200, macros["MEASURED"] > 3 * readings),
         (1600, macros["LIMITED"]),
         (400, macros["LIMITED"] > 1),
         (100, macros["STAGES"] > 1),
@@ -60,7 +61,7 @@ def _tracker_bytes(macros: dict[str, Any]) -> int:
         (1750 + 500 * (readings > 1) + 250 * (actions > 1), macros["WATCHING"]),
         (1750 + 150 * (readings > 1) + 200 * (actions > 1), macros["FITS"]),
         (750, macros["ADAPTS"]),
-        (5000, macros["ECONOMIC"]),
+        (4700, macros["ECONOMIC"]),
     ]
     return sum(size for size, present in terms if present)
 

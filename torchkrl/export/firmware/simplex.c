@@ -26,7 +26,8 @@ static int piece_at(const schedule *c, int v, int way)
 /* Of that piece in that direction, within the variable's bounds. */
 static float end_of(const schedule *c, int v, int piece, int way)
 {
-    return clamp(piece * way > 0 ? (float)way * FAR : 2 * piece + way < 0 ? c->low[v] : c->high[v], c->least[v], c->most[v]);
+    float end = 2 * piece + way < 0 ? c->low[v] : c->high[v];
+    return clamp(piece * way > 0 || !(c->weight[v] > 0) ? (float)way * FAR : end, c->least[v], c->most[v]);
 }
 
 /* How fast the cost falls as a free variable moves that way, or -FAR if it cannot. */

@@ -172,7 +172,7 @@ def add_tracker(program: Program, tracker: Tracker, declared: Ahead) -> None:
 
 
 def _count_economy(program: Program, law: Law, problem: Problem) -> None:
-    """Its operations are for tables of a horizon, and a pivot for each variable."""
+    """Its operations are for tables of a horizon, and two pivots for each variable."""
     columns = problem.most_stages * law.effects
     rows = columns + problem.most_stages * len(problem.scheduled)
     schedule = (
@@ -182,7 +182,7 @@ def _count_economy(program: Program, law: Law, problem: Problem) -> None:
     program.scratch += schedule + reference + _scratch_floats(law)
     steps = len(problem.block_of) + problem.tail
     program.operations += steps * columns * (2 * law.readings + 1) * law.uncertain
-    program.operations += (rows + columns) * 2 * rows * (columns + 5)
+    program.operations += (rows + columns) * 4 * rows * (columns + 5)
 
 
 def add_watch(program: Program, watch: Watch | None, tracker: Tracker, task: Task) -> None:

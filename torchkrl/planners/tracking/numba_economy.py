@@ -4,20 +4,17 @@ It is a linear programme in the law's linearisation here, over all the rows that
 The tracker then follows its outputs, so feedback stays as it was tuned (two-layer economic MPC).
 """
 
-import math
-
 from torchkrl.models.numba_model import (
     action_range,
     felt,
     law_at,
 )
 from torchkrl.models.tables import Array, Law, Scratch
-from torchkrl.numba_math import FAR, leaf
+from torchkrl.numba_math import FAR, clamp, leaf
 from torchkrl.planners.tracking.numba_ahead import (
     disturbance_at,
     entry_at,
     has_band,
-    output_at,
     wanted_at,
 )
 from torchkrl.planners.tracking.numba_prediction import (
@@ -30,8 +27,6 @@ from torchkrl.planners.tracking.numba_simplex import minimise
 from torchkrl.planners.tracking.tables import Ahead, Memory, Problem, Schedule, Work
 
 LIMITS, OUTPUTS, PRICES, PREFERRED, MOVES = range(5)
-# Beside the next step, these need stages so much: a step past the tables, and a full change.
-TAIL_NEED, CHANGE = 0.15, 4.0
 # It has so many stages beyond one for each row of the tables.
 FEWEST = 14
 # The plan ends where an unstable law has moved so many spreads.
@@ -45,29 +40,13 @@ def price_at(m: Law, a: Ahead, step: int, i: int) -> float:
 
 
 @leaf
-def need_of(m: Law, p: Problem, a: Ahead, time: int, known: int, dearest: float) -> float:
-    """For a new stage at this step: it is greatest soon, and where a price or a band changes."""
-    change, later = 0.0, time + p.sample_times[0]
-    for i in range(m.effects):
-        change += abs(price_at(m, a, time, i) - price_at(m, a, time - 1, i)) / dearest
-    for i in range(len(p.outputs)):
-        if has_band(a, i):
-            moved = abs(output_at(p, a.band_low, later, i) - output_at(p, a.band_low, later - 1, i))
-            moved += abs(
-                output_at(p, a.band_high, later, i) - output_at(p, a.band_high, later - 1, i)
-            )
-            change += min(moved / p.spread[p.outputs[i]], 1.0)
-    return (1.0 if time < known else TAIL_NEED) / math.sqrt(1.0 + time) + CHANGE * change
-
-
-@leaf
-def divide(m: Law, p: Problem, a: Ahead, known: int, dearest: float, most: int, c: Schedule) -> int:
-    """The known steps and the tail, in stages of equal need. Returns how many."""
-    steps, left, own, count = known + p.tail, 0.0, 0.0, 0
+def divide(steps: int, most: int, c: Schedule) -> int:
+    """Into stages that grow in proportion to how far ahead they lie. Returns how many."""
+    left, own, count = 0.0, 0.0, 0
     for time in range(1, steps):
-        left += need_of(m, p, a, time, known, dearest)
+        left += 1 / (1 + time)
     for time in range(1, steps):
-        own += need_of(m, p, a, time, known, dearest)
+        own += 1 / (1 + time)
         if own * (most - count) >= left and count < most - 1:
             c.ends[count], left, own, count = time, left - own, 0.0, count + 1
     c.ends[count] = steps
@@ -166,8 +145,7 @@ def set_costs(
                 c.low[v], c.weight[v] = -1.0 if price > 0 else 2.0, abs(price)
             c.high[v], moved = c.low[v], columns + v
             c.weight[moved] = 1.0 if rank == MOVES else p.move_price * abs(price) / (end - start)
-            c.high[moved] = 0.0 if c.weight[moved] else FAR
-            c.low[moved] = -c.high[moved]
+            c.low[moved] = c.high[moved] = 0.0
         time = end - 1 + p.sample_times[0]
         for j in range(size if stage < sound else 0):
             k, v, low, high, weight = p.scheduled[j], 2 * columns + stage * size + j, -FAR, FAR, 1.0
@@ -176,9 +154,12 @@ def set_costs(
             elif rank == OUTPUTS and j < len(p.outputs):
                 w.path[k] = c.value[v] * p.spread[k]
                 low, high = wanted_at(m, p, a, x, memory, w, time + 1 + late, j)
-                # Else it would spend any money, and ring, to undo the noise on a setpoint.
-                slack = 0.0 if has_band(a, j) else p.tolerance[k]
-                low, high = low - slack, high + slack
+                if has_band(a, j):  # It may narrow before the next stage ends.
+                    later = c.ends[min(stage + 1, stages - 1)] - 1 + p.sample_times[0] + late
+                    least, most = wanted_at(m, p, a, x, memory, w, later, j)
+                    low, high = clamp(least, low, high), clamp(most, low, high)
+                else:  # It should not spend any money, or ring, to undo the noise on a setpoint.
+                    low, high = low - p.tolerance[k], high + p.tolerance[k]
                 weight = p.error_weights[stage_of(p, time), k]
             c.low[v], c.high[v] = low / p.spread[k], high / p.spread[k]
             c.weight[v] = weight * (end - start)
@@ -214,7 +195,7 @@ def economise(
     for time in range(min(len(a.prices), known)):
         for i in range(m.effects):
             dearest = max(dearest, abs(price_at(m, a, time, i)))
-    stages = divide(m, p, a, known, dearest, most, c)
+    stages = divide(known + p.tail, most, c)
     for i in range(m.effects):
         s.effect[i] = w.last[i] * action_range(m, i)
     sound = predict_stages(m, p, a, x, stages, s, w, c)

@@ -24,8 +24,8 @@ def piece_at(c: Schedule, v: int, way: float) -> float:
 @leaf
 def end_of(c: Schedule, v: int, piece: float, way: float) -> float:
     """Of that piece in that direction, within the variable's bounds."""
-    end = way * FAR if piece * way > 0 else c.low[v] if 2 * piece + way < 0 else c.high[v]
-    return clamp(end, c.least[v], c.most[v])
+    end = c.low[v] if 2 * piece + way < 0 else c.high[v]
+    return clamp(way * FAR if piece * way > 0 or not c.weight[v] else end, c.least[v], c.most[v])
 
 
 @leaf

@@ -17,7 +17,7 @@ from torchkrl.training.settings import KEYS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "DEVELOPERS.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"^```(sh|python|c)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+BLOCK = re.compile(r"^```(sh|python|py|c)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 NO_FIGURES = "report.figures=false"
 TEXTS = {page: page.read_text("utf-8") for page in PAGES}
 
@@ -46,9 +46,13 @@ def test_commands_and_examples_run(page, quick, cli, hurry, tmp_path, monkeypatc
         hurry()
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.setenv("MPLBACKEND", "agg")
-    for language, text in BLOCK.findall(TEXTS[page]):
-        if language == "c":
-            Path("main.c").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    for block in BLOCK.finditer(TEXTS[page]):
+        language, text = block.groups()
+        if language in ("c", "py"):  # A file to save, under the last name that the page gave.
+            Path(re.findall(r"`(\w+\.(?:c|py))`", TEXTS[page][: block.start()])[-1]).write_text(
+                text
+            )
         elif language == "python":
             exec(text, {})
         else:

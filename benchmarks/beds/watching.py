@@ -1,11 +1,7 @@
 """The bed's loops in trouble: changed plants, failed sensors, spikes, and false alarms."""
 
 import argparse
-import logging
-import multiprocessing
 import os
-import sys
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.beds import loops, pid, runner, troubles, verify_heater
+from benchmarks.beds import loops, pid, survey, troubles, verify_heater
 from benchmarks.beds.draws import SEEDS, Draw, generator, log_uniform, train_gp_mpc
 from benchmarks.beds.process_logs import write_log
 from benchmarks.beds.processes import FAMILIES, TEXTBOOK, Array, Loop, Signals, draw_loop
@@ -118,20 +114,16 @@ def alarms(loop: Loop, policy: Any, steps: int) -> tuple[bool, bool]:
     return PLANT_CHANGED in statuses, NO_RESPONSE in statuses or NO_READING in statuses
 
 
-def measure(which: runner.Candidate, steps: int, draw: Draw) -> dict[Any, Any]:
-    sys.path.insert(0, str(which.source))
-    logging.disable()
+def measure(steps: int, draw: Draw, run: Path) -> dict[Any, Any]:
     import torchkrl
 
-    policy, loop = torchkrl.load(which.result_file(draw).with_name("run")), loop_of(draw)
+    policy, loop = torchkrl.load(run), loop_of(draw)
     gains, found = remembered(pid.rival_gains, *draw[:2]), {}
     for mode in MODES:
         found |= {(mode, x): own for x, own in changes(loop, gains, variant(policy, mode)).items()}
     if draw.family not in RUN_AWAY:
         found |= faults(loop, variant(policy, "gentler", True), variant(policy, None))
-    found |= {"spike": spike(loop, policy), "alarms": alarms(loop, policy, steps)}
-    print(draw, found, file=sys.stderr, flush=True)
-    return found
+    return found | {"spike": spike(loop, policy), "alarms": alarms(loop, policy, steps)}
 
 
 Found = list[dict[Any, Any]]
@@ -191,7 +183,5 @@ if __name__ == "__main__":
     draws = loops.draws(given.size, first, None)
     draws += [Draw(x, first + i, "coarse") for i in range(-(-size // 5)) for x in TEXTBOOK]
     draws = [draw for draw in draws if draw.family in given.families]
-    which = runner.candidate(loops.BED, None)
-    runner.run(loops.BED._replace(train=train), which, draws, given.jobs)
-    with ProcessPoolExecutor(given.jobs, multiprocessing.get_context("spawn")) as pool:
-        print(table(list(pool.map(partial(measure, which, given.steps), draws))))
+    bed = loops.BED._replace(train=train)
+    print(table(survey.measured(bed, partial(measure, given.steps), draws, given.jobs)))

@@ -8,7 +8,7 @@ demo: $(READY)
 	$(BIN)/python -m torchkrl learner=kernel_td kernel=multi_gauss
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2 -rsfE
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -rsfE
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -q -n 2 -rsfE -m slow

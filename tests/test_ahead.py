@@ -223,6 +223,15 @@ def test_a_bad_table_is_refused_and_changes_nothing(policy, given, message):
     assert first == policy.step([21], disturbances=[5])
 
 
+def test_an_empty_list_of_disturbances_leaves_them_to_the_observation(policy, valves):
+    for own, seen in ((policy, [21, 5]), (torchkrl.load(valves / "run"), [70])):
+        first = own.step(seen, disturbances=[])
+        own.reset()
+        np.testing.assert_array_equal(first, own.step(seen))
+    with pytest.raises(InputError, match="disturbances="):
+        policy.step([21], disturbances=[])
+
+
 def test_a_lost_disturbance_is_bridged_within_a_forecast(policy):
     policy.step([21], disturbances=[5])
     policy.step([21], disturbances=[[math.nan], [5], [6]])

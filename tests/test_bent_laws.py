@@ -49,6 +49,7 @@ def test_a_fit_reports_the_likelihood_of_its_own_law():
     assert abs(fit_at(as_model(fit), series, best.used).deviance - fit.deviance) < 20
 
 
+@pytest.mark.slow
 def test_a_law_of_two_actions_holds_between_the_levels_of_its_log():
     series = episodes(blender, 2, 0.001, seed=0)
     found = structures(Lags.none(encoding(2, 2)), series, [])

@@ -168,6 +168,7 @@ def test_avr_keeps_tables_in_flash_and_refuses_what_needs_float64(heater, tmp_pa
     assert "64-bit" in subprocess.run([*command, full], capture_output=True, text=True).stderr
 
 
+@pytest.mark.slow
 def test_the_command_line_warns_of_a_large_c_file(cli, tmp_path):
     learner, quiet = torchkrl.GridTD(points_per_axis=140), {"progress": False, "figures": False}
     torchkrl.train(learner, torchkrl.Pendulum(), episodes=1, eval_episodes=0, out="run", **quiet)

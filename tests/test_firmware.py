@@ -279,6 +279,7 @@ def stepping(path):
 FILES = [("torch", "p.pt2"), pytest.param("onnx", "p.onnx", marks=pytest.mark.slow)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("format", "name"), FILES)
 def test_other_formats_carry_a_distilled_tracker_and_its_state(
     oven, tmp_path, caplog, format, name

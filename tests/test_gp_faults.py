@@ -51,6 +51,7 @@ def test_a_gymnasium_run_gets_a_model_report_and_a_sound_one_no_warning():
     assert summary["warnings"] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
@@ -65,6 +66,7 @@ def test_the_likely_cause_is_named(fault, words):
     assert says(train(QUICK, lambda: pendulum(*fault), transitions=150), words)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [(Noisy, [0.1, 0.1, 0.4]), (Sentinel, 0, 40)])
 def test_noise_or_an_outlier_does_not_stop_the_swing_up(fault):
     def make():
@@ -83,6 +85,7 @@ def test_a_disturbance_with_no_pattern_is_flagged():
     assert says(train(QUICK, Buffeted, transitions=200), "of a typical step in 'obs0'")
 
 
+@pytest.mark.slow
 def test_a_reward_that_no_state_changes_is_flagged():
     def paid(reward):
         return lambda: gymnasium.wrappers.TransformReward(Slider(), reward)
@@ -97,6 +100,7 @@ def test_a_goal_outside_the_data_is_named(tmp_path):
     assert not says(run, "learner.iterations")
 
 
+@pytest.mark.slow
 def test_a_goal_that_cannot_be_held_is_flagged(tmp_path):
     limits = {"action_low": [0, 0], "action_high": [20, 100]}
     run = train(QUICK, Log(**heater_log(tmp_path / "log.csv"), goal=[55, 40], **limits))
@@ -110,6 +114,7 @@ def test_planning_converges_on_two_slow_heaters(tmp_path):
     assert run.summary["warnings"] == []
 
 
+@pytest.mark.slow
 def test_far_outside_the_log_the_heat_goes_the_right_way(tmp_path):
     log = Log(**heater_log(tmp_path / "log.csv", lag=0.8), goal=[45, 35])
     policy = train(COARSE, log).policy()

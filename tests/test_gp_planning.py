@@ -119,6 +119,7 @@ def test_the_car_parks(settings):
     assert 0.9 < summary["eval_return"][0] <= 1.64
 
 
+@pytest.mark.slow
 def test_the_returns_moments_agree_with_rollouts_of_the_model():
     learner = GPPolicyIteration(acting_actions=15)
     run = train(learner, ParkOnHill(noise=0.02), transitions=80, eval_episodes=0, seed=2)

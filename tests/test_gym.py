@@ -89,7 +89,8 @@ def test_a_failing_environment_loses_no_transition(fault, message, tmp_path):
     assert not run.learner.data.continues[0, 14]
 
 
-def test_an_episode_that_cannot_be_replayed_is_ended_aloud(tmp_path, caplog):
+def test_an_episode_that_cannot_be_replayed_is_ended_aloud(tmp_path, caplog, hurry):
+    hurry(fit_rounds=10)
     train(LEARNERS[0], Slider(seeded=False), transitions=15, out=tmp_path)
     rig = Slider(seeded=False)
     data = torchkrl.resume(tmp_path, env=rig, transitions=25).learner.data
@@ -107,7 +108,8 @@ def test_a_run_with_trials_resumes_to_the_unbroken_result(tmp_path):
     assert same_state(outcome(tmp_path / "a"), outcome(tmp_path / "b"))
 
 
-def test_a_run_writes_a_log_that_another_starts_from(tmp_path):
+def test_a_run_writes_a_log_that_another_starts_from(tmp_path, hurry):
+    hurry(fit_rounds=10)
     first = train(LEARNERS[0], Slider(), transitions=35, write_log=True, out=tmp_path)
     second = train(LEARNERS[0], Slider(), transitions=1, start_log=tmp_path / "transitions.csv")
     for written, read in zip(first.learner.data[:5], second.learner.data, strict=False):

@@ -98,7 +98,7 @@ def test_columns_that_a_log_names_by_number_are_matched_unless_they_are_the_defa
     [
         ({"observation": pd.Series({"wall": 2, "air": 1, "room": 3})}, r"\['air_in'\] is not"),
         ({"observation": pd.Series([1, 2, 3, 4], [*NAMES, "wall"])}, "'wall' is more than once"),
-        ({"observation": [1, 2], "disturbances": ROW[["wall"]]}, "'room'.* of the disturbances"),
+        ({"observation": [1, 2], "disturbances": ROW[["wall"]]}, "'room'.* of disturbances"),
         ({"setpoint": pd.Series({"wall": 5, "air": 4})}, "'air_in'.* of setpoint"),
         ({"applied": pd.Series({"fan": 7, "heater": 6})}, "'heat'.* of applied"),
     ],

@@ -11,16 +11,21 @@ from matplotlib.image import imread
 from watchers import no_stray_tensors
 
 import torchkrl
+from torchkrl.effort import using_effort
 
 RUNS = {}
+# These promises hold however long the searches go on.
+SHORTER = {"fit_rounds": 6, "warm_fit_rounds": 3, "imagined_steps": 4, "hill_substeps": 3}
+SHORTER |= {"shrink_rounds": 1, "shrink_states": 400, "shrink_centres": 60}
 
 
 @pytest.fixture(params=CASES)
 def trained(request, tmp_path_factory):
     case = CASES[request.param]
-    if request.param not in RUNS:
-        RUNS[request.param] = case.train(out=tmp_path_factory.mktemp("run"))
-    return case, RUNS[request.param]
+    with using_effort(**SHORTER):
+        if request.param not in RUNS:
+            RUNS[request.param] = case.train(out=tmp_path_factory.mktemp("run"))
+        yield case, RUNS[request.param]
 
 
 def observations(run, count=30):

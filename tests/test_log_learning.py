@@ -50,6 +50,7 @@ def test_each_kind_of_reward_gives_a_policy_that_outlives_its_log(reward, tmp_pa
     assert (summary["eval_return"], summary["warnings"]) == ([None], [])
 
 
+@pytest.mark.slow
 def test_a_useless_model_and_a_policy_that_leaves_the_data_get_warnings(tmp_path):
     far = Log(**slider_log(tmp_path / "a.csv"), goal=5, tolerance=1, goal_shape="quadratic")
     assert "leaves the data" in train(far).summary["warnings"][0]
@@ -72,6 +73,7 @@ def test_pessimism_keeps_the_policy_nearer_to_the_data(tmp_path):
     assert shares[1] < shares[0] / 2
 
 
+@pytest.mark.slow
 def test_a_long_log_is_cut_to_the_models_size(tmp_path):
     log = Log(**slider_log(tmp_path / "log.csv", rows=40_000), reward="reward")
     summary = train(log, GPPolicyIteration(**SMALL_GP, model_points=40)).summary

@@ -122,7 +122,10 @@ def trained(tmp_path_factory):
     return train
 
 
-@pytest.mark.parametrize("draw", [("three_lags", 41), ("curved_valve", 40), ("coupled", 1)])
+HARDER = [pytest.param(x, marks=pytest.mark.slow) for x in (("curved_valve", 40), ("coupled", 1))]
+
+
+@pytest.mark.parametrize("draw", [("three_lags", 41), *HARDER])
 def test_the_reports_ranges_hold_what_the_controller_does_on_the_plant(trained, draw):
     loop, policy, run = trained(*draw)
     found = margins.check(loop, policy, report := run.summary["predicted_control"])
@@ -169,6 +172,7 @@ def test_a_rival_that_is_typed_in_has_its_reported_peak(trained, name):
     assert report["pid_error_ratio"] > report["error_ratio"]
 
 
+@pytest.mark.slow
 def test_a_lower_bound_and_a_heavier_move_keep_their_margins(trained):
     def peak_and_move(**settings):
         loop, policy, _ = trained("three_lags", 41, **settings)
@@ -185,6 +189,7 @@ def test_a_lower_bound_and_a_heavier_move_keep_their_margins(trained):
     assert heavy[1] < 0.6 * usual[1]
 
 
+@pytest.mark.slow
 def test_large_steps_start_no_limit_cycle_on_a_stronger_plant(trained):
     """With its margin for small moves alone, this integrator swings from bound to bound."""
     assert margins.stays_stable(*trained("integrator", 1)[:2], 1.8)
@@ -291,6 +296,7 @@ def test_a_limits_margin_is_what_the_tuned_loop_leaves_of_the_logs_disturbances(
     assert margin == pytest.approx(3 * np.std(true), rel=0.15)
 
 
+@pytest.mark.slow
 def test_a_chip_gets_a_larger_plan_where_the_smallest_would_lose(trained):
     small, large = (
         made_small(trained(*draw)[2].learner, 0, 24)

@@ -374,6 +374,7 @@ def test_an_objective_that_cannot_be_kept_is_refused(learner, objective, message
         train(learner, Slider, objective=Reward(**objective))
 
 
+@pytest.mark.slow
 def test_the_command_line_evaluates_once_and_draws_a_trial(cli, hurry, tmp_path):
     hurry()
     keys = "learner=gp_mpc env.id=rigs:Slider-v0 train.transitions=60 hydra.run.dir=run"

@@ -66,7 +66,8 @@ def test_an_export_does_not_overwrite_the_log(tmp_path):
 @pytest.mark.parametrize(
     ("rows", "goal", "given"), [(30, 1.0, True), (50, 0.0, True), (50, 0.0, False), (20, 0.0, True)]
 )
-def test_a_changed_log_gives_what_a_new_run_on_it_would(rows, goal, given, tmp_path):
+def test_a_changed_log_gives_what_a_new_run_on_it_would(rows, goal, given, tmp_path, hurry):
+    hurry(fit_rounds=10)
     path, folder = write_log(tmp_path / "rig.csv", 30), tmp_path / "run"
     before = actions(train(OFFLINE, log(path), out=folder).folder)
     write_log(path, rows)

@@ -116,6 +116,7 @@ def test_feedback_and_a_load_do_not_bias_the_gain(identify):
     assert all(row.gain_high - row.gain_low < 0.9 and row.behaviour == "settles" for row in rows)
 
 
+@pytest.mark.slow
 def test_intervals_hold_a_long_run_under_a_load(identify):
     model, covered = identify(closed_loop(1, rows=1500)).model(), []
     for seed in range(6):
@@ -215,6 +216,7 @@ def test_each_pair_has_its_own_dead_time(identify):
     assert run.summary["warnings"] == []
 
 
+@pytest.mark.slow
 def test_a_long_log_that_mostly_rests_is_searched_where_it_moves(identify):
     rng, u = np.random.default_rng(0), np.zeros(16_000)
     u[6300:6700] = steps(rng, 40, 400)
@@ -231,6 +233,7 @@ def test_a_single_early_step_is_enough(identify):
     assert (row.gain, row.dead_time, row.lag) == pytest.approx((2, 6, 9.5), rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hold", [1, 10])
 def test_an_input_that_acts_within_its_row_is_found_or_named(identify, hurry, tmp_path, hold):
     rng = np.random.default_rng(7)
@@ -247,6 +250,7 @@ def test_an_input_that_acts_within_its_row_is_found_or_named(identify, hurry, tm
     assert any("'u' moves with the readings of its own row" in x for x in run.summary["warnings"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pid", [(0.6, 0.04, 0), (1.5, 0, 0)])
 def test_a_loop_at_one_setpoint_asks_for_a_test_that_settles_it(identify, pid):
     run = identify(closed_loop(8, pid=pid, reach=0), action_low=-50, action_high=50)

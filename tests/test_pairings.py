@@ -30,14 +30,17 @@ def reason_against(learner, kernel, env):
     return None
 
 
-@pytest.mark.parametrize("env", options("env"))
-@pytest.mark.parametrize(
-    ("learner", "kernel"),
-    [
-        *((learner, None) for learner in GP),
-        *((learner, kernel) for learner in options("learner") for kernel in options("kernel")),
-    ],
-)
+LEARNERS, KERNELS, ENVS = map(options, ("learner", "kernel", "env"))
+# The quick tests give each learner and kernel one environment, in turn.
+PAIRINGS = [(learner, None, env) for learner in GP for env in ENVS] + [
+    pytest.param(learner, kernel, env, marks=[pytest.mark.slow] * ((i + j + k) % len(ENVS) > 0))
+    for i, learner in enumerate(LEARNERS)
+    for j, kernel in enumerate(KERNELS)
+    for k, env in enumerate(ENVS)
+]
+
+
+@pytest.mark.parametrize(("learner", "kernel", "env"), PAIRINGS)
 def test_a_pairing_runs_or_is_refused_before_training(learner, kernel, env, cli, hurry, tmp_path):
     hurry()
     slider_log(tmp_path / "log.csv")

@@ -87,7 +87,7 @@ def faults(browser, path, width):
 def test_the_page_is_whole_by_itself_and_names_stay_text(run, browser, width, tmp_path):
     shutil.copy(run.folder / "report.html", tmp_path)
     assert faults(browser, tmp_path / "report.html", width) == set()
-    assert browser.value("document.images.length") == 3
+    assert browser.value("document.images.length") == 4
     assert "<b>&.csv" in browser.value("document.title")
     cells = browser.value("[...document.querySelectorAll('td')].map(cell => cell.innerText)")
     assert {READING, ACTION, STILL} <= set(cells)

@@ -45,6 +45,7 @@ def test_the_first_trial_is_gentle_and_the_second_follows(hurry, tmp_path):
         torchkrl.resume(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "learner", [GPMPC(horizon=10), torchkrl.GPOnline(support_points=25)], ids=lambda x: x.name
 )

@@ -107,12 +107,12 @@ def test_the_plan_is_the_least_of_the_cost_that_is_written_down():
         Task(Space("abc", [-9] * 3, [9] * 3), model.encoding.actions, disturbances=1)
     )
     tracker, start = untuned(model, task, seen, steps), states[:1]
-    goal = replace(
-        tracker.objective.reward, first=start[:, :2] + 0.3 * ramp, weights=ramp.flip(0).repeat(1, 2)
-    )
+    profile = start[:, :2] + 0.3 * ramp
+    goal = replace(tracker.objective.reward, weights=ramp.flip(0).repeat(1, 2))
     mdp = replace(tracker.mdp, objective=replace(tracker.objective, reward=goal, move_weight=0.7))
     tracker = replace(tracker, mdp=mdp, iterations=200)
     load = torch.tensor([[0.01, -0.02]]).double()
+    vars(tracker)["ahead"] = tracker.ahead._replace(profile=profile.numpy())
     vars(tracker)["problem"] = tracker.problem._replace(
         block_of=np.arange(steps),
         block_lengths=np.ones(steps),
@@ -126,7 +126,7 @@ def test_the_plan_is_the_least_of_the_cost_that_is_written_down():
 
         shares = torch.tensor(plan).view(steps, 2)
         path = rollout(move, lambda _, t: 4 * shares[t, None] - 2, start, steps).states[1:, 0, :2]
-        errors = pseudo_huber((path - goal.first[1:]) / goal.spread, SMALL_ERROR)
+        errors = pseudo_huber((path - profile[1:]) / goal.spread, SMALL_ERROR)
         moves = pseudo_huber(shares.diff(dim=0, prepend=0.5 + 0 * shares[:1]), SMALL_MOVE)
         return float((goal.weights[1:] * errors).sum() + 0.7 * moves.sum())
 
@@ -142,12 +142,13 @@ def test_a_limits_margin_is_the_posteriors_spread_along_the_plan(run):
     tracker = replace(tracker, samples=tracker.horizon)
     model, start = tracker.model, tracker.model.at_rest(torch.full((1, 1), 30.0).double())
     memory = tracker.memory(tracker.initial_state(start)[0].numpy())
-    memory.plan[:], (scratch, work, programme) = 0.9, tracker.scratch()
+    memory.plan[:], (scratch, work, programme, _) = 0.9, tracker.scratch()
     x = (start - state_origin(model, tracker.origin))[0].numpy()
     scratch.effect[:] = model.typical_actions.numpy()
     from_python(propagate_variance)(
         tracker.law,
         tracker.problem._replace(discrepancy=0.0),
+        tracker.ahead,
         x,
         np.zeros(1),
         memory,
@@ -189,6 +190,7 @@ def test_a_setpoint_past_a_limit_stops_at_it_and_says_so(run):
     assert statuses[85:] == [PolicyStatus.SOUND] * 35
 
 
+@pytest.mark.slow
 def test_a_limit_holds_where_the_models_curve_is_only_near_the_valves():
     """Margins from the posterior alone let this one pass its limit by over three noises."""
     plant = tracking.PLANTS["valve"]()

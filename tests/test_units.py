@@ -198,6 +198,7 @@ class Ship(gymnasium.Env):
 LEARNER = GPPolicyIteration(**SMALL_GP | {"iterations": 5}, gamma=0.5)
 
 
+@pytest.mark.slow
 def test_a_goal_its_errors_figures_and_evaluation_are_in_degrees(hurry, tmp_path):
     hurry()
     radians, degrees = (

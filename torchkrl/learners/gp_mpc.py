@@ -279,8 +279,8 @@ class GPMPC(Exploring):
         if self.predicted is None:
             return found
         found["warnings"] += self.predicted.warnings()
-        if (watch := self.agents[0].watch) is not None:
-            found["watching"] = watch.described(self.task)
+        if (first := self.agents[0]) and first.watch is not None:
+            found["watching"] = first.watch.described(self.task)
         return found | {"predicted_control": self.predicted.summary}
 
     def findings(self, held_out: Any) -> dict[str, Any]:

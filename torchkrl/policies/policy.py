@@ -202,16 +202,19 @@ class Policy:
         """An observation may hold them itself. Without either, an earlier forecast stands in."""
         space, rows = self.task.observations, None
         names, split = list(space.names), space.size - self.task.disturbances
-        if disturbances is not None and names[split:]:
+        listed = isinstance(disturbances, list | tuple)
+        shape = (len(disturbances),) if listed else getattr(disturbances, "shape", None)
+        empty = disturbances is None or shape == (0,)
+        if names[split:] and not empty:
             rows = as_rows(disturbances, "disturbances", names[split:], names)
         stored = self._preview.ahead.forecast if self._preview else ()
-        expected = stored if disturbances is None else () if rows is None else rows
+        expected: Any = stored if disturbances is None else () if rows is None else rows
         labels = {name_key(label) for label in labels_of(observation) if isinstance(label, str)}
         measures = disturbances is None and labels >= set(map(name_key, names[split:]))
         seen = space.as_array(observation, slice(split if len(expected) and not measures else None))
         if seen.size == split and len(expected):
             return np.append(seen, expected[0]).reshape(space.array_shape), rows
-        if seen.size == space.size and (disturbances is None or len(expected) > 1):
+        if seen.size == space.size and (empty or len(expected) > 1):
             return seen.reshape(space.array_shape), rows
         raise InputError(
             f"step takes the readings {names[:split]}, and as disturbances= "

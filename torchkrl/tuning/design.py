@@ -69,9 +69,9 @@ def _objective(model: LearnedDynamics, task: Task, seen: Seen, spread: Tensor) -
         cost=task.cost and StateCost.of(task.cost, model, model.at_rest(seen)),
         max_move=max_move.clamp(min=0),
         move_weight=1.0,
-        band=goal.band and tensor(goal.band, device),
-        prices=goal.prices and tensor(goal.prices, device).nan_to_num(0),
-        preferred=goal.preferred and tensor(goal.preferred, device),
+        band=tensor(goal.band, device) if goal.band else None,
+        prices=tensor(goal.prices, device).nan_to_num(0) if goal.prices else None,
+        preferred=tensor(goal.preferred, device) if goal.preferred else None,
     )
 
 

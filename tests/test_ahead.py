@@ -352,6 +352,26 @@ def test_the_demands_rank_with_no_weights(valves, given, rest):
         assert wanted is None or value == pytest.approx(wanted, abs=slack)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"band": {"T": [20, 24]}, "prices": {"kW": 1}},
+        {"setpoint": [18], "limits": {"T": [20, None]}},
+    ],
+)
+def test_a_relays_ripple_stays_inside_a_band_or_a_limit(settings, tmp_path):
+    on, still = POWER * np.random.default_rng(0).integers(0, 2, 100).repeat(3), np.full(300, 5)
+    seen = heat(lambda _, t: on[t], 300, still)[0] + np.random.default_rng(1).normal(0, 0.02, 300)
+    pd.DataFrame({"T": seen, "kW": on}).to_csv(tmp_path / "log.csv")
+    log = Log(path=tmp_path / "log.csv", state=["T"], action=["kW"])
+    run = torchkrl.train(GPMPC(), log, objective=Track(**settings), out=tmp_path / "run", **QUIET)
+    torchkrl.export_policy(run.folder, "mcu", tmp_path / "controller")
+    for policy in (run.policy(), Host(tmp_path)):
+        true, powers = heat(lambda seen, _, own=policy: own.step([seen]), 200, still)[:, 40:]
+        assert set(powers) == {0, POWER}
+        assert 19.9 < true.min() < 20.6
+
+
 def test_a_price_that_nothing_can_act_on_gets_a_warning(room, hurry):
     hurry()
     log = Run.open(room / "run").env

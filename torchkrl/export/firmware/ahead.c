@@ -50,8 +50,11 @@ static void wanted_at(const PREFIX_state *state, float path, float variance, int
     float asked = state->setpoint[i], near = moving ? path : state->x[k];
 #if BANDS
     if (has_band(i)) {
-        float at_rest = BAND_DEVIATIONS * root(variance), widest;
+        float at_rest = BAND_DEVIATIONS * root(variance), swing, widest;
         band_at(state, state->x[k], step, i, ends);
+        swing = clamp(AT(ripple, k), 0, (ends[1] - ends[0]) / 2);
+        ends[0] += swing;
+        ends[1] -= swing;
         widest = WIDEST_MARGIN * (ends[1] - ends[0]);
         ends[0] += clamp(at_rest + AT(doubt, k) * fabsf(ends[0] + at_rest - state->x[k]), 0, widest);
         ends[1] -= clamp(at_rest + AT(doubt, k) * fabsf(ends[1] - at_rest - state->x[k]), 0, widest);

@@ -54,6 +54,8 @@ def wanted_at(
     k = p.outputs[i]
     if has_band(a, i):
         low, high = band_at(m, p, a, x[k], step, i)
+        ripple = min(p.ripple[k], (high - low) / 2)
+        low, high = low + ripple, high - ripple
         widest = p.widest_margin * (high - low)
         at_rest = p.band_deviations * math.sqrt(w.rest_variance[k])
         below = min(at_rest + p.doubt[k] * abs(low + at_rest - x[k]), widest)

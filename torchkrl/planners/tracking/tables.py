@@ -50,6 +50,7 @@ class Problem(NamedTuple):
     soft: float
 
     band_deviations: float
+    ripple: Array  # How far switching between levels swings each reading.
     doubt: Array  # The share of a predicted change by which each reading may miss it.
     scheduled: Array  # The readings that the economic plan holds: the outputs, then any others.
     most_stages: int

@@ -23,7 +23,7 @@ from torchkrl.models.tables import Array, Law, Scratch, law_of, own_law, state_o
 from torchkrl.objectives.limits import DEVIATIONS, WIDEST_MARGIN, at_stages
 from torchkrl.objectives.tracking import SMALL_ERROR, SMALL_MOVE, TrackingObjective
 from torchkrl.planners.base import MDP, Planner, PlannerState
-from torchkrl.planners.tracking import blocking, redundancy
+from torchkrl.planners.tracking import blocking, redundancy, uncertainty
 from torchkrl.planners.tracking.own_cost import own_cost
 from torchkrl.planners.tracking.tables import (
     Ahead,
@@ -173,6 +173,8 @@ class Tracker(Planner):
             max(map(len, (setpoints.weights, limits.low, limits.high))), device=device
         )
         (low, high), limited = limits.tightened(0 * origin, stages), limits.limited.nonzero()[:, 0]
+        ripple = uncertainty.ripple(model, self.origin)
+        inset = ripple.minimum((high - low) / 2)
         count, samples = len(self.held), None if goal.cost else self.samples
         steps = blocking.blocks(self.horizon, model.longest_dead_time, self.blocks)
         steps |= blocking.samples(self.horizon, min(model.dead_times[:count]), samples)
@@ -204,8 +206,8 @@ class Tracker(Planner):
             max_move=self.max_move * (1 - 1e-6),  # So that a float's rounding cannot pass it.
             options=np.array(model.encoding.actions.choices or (), float).reshape(-1, count),
             limited=limited,
-            limit_low=low - origin,
-            limit_high=high - origin,
+            limit_low=low + inset - origin,
+            limit_high=high - inset - origin,
             limit_scales=np.sqrt(penalties),
             noise_variance=self.noise_variance,
             discrepancy=DISCREPANCY,
@@ -213,6 +215,7 @@ class Tracker(Planner):
             widest_margin=WIDEST_MARGIN,
             soft=SOFT,
             band_deviations=BAND_DEVIATIONS,
+            ripple=ripple,
             doubt=((0 * origin + self.doubt) ** 2 + DISCREPANCY**2).sqrt().clamp(max=MOST_DOUBT),
             scheduled=list(dict.fromkeys([*setpoints.outputs, *limited.tolist()])),
             most_stages=min(self.stages, MOST_SHARES // count),

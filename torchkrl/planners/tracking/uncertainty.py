@@ -3,10 +3,16 @@
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchkrl.gp.regression import Normals
 from torchkrl.models.learned import LearnedDynamics
-from torchkrl.models.memory.free_run import drawn_step_responses, run_variance
+from torchkrl.models.memory.free_run import (
+    STEP_SHARE,
+    drawn_step_responses,
+    run_variance,
+    step_responses,
+)
 
 # The posterior is summed up in so many scenarios.
 SCENARIOS = 3
@@ -14,6 +20,8 @@ SCENARIOS = 3
 NEAR = 1e-3
 # From the posterior, for the doubt about a response.
 DRAWS = 16
+# Switching is too quick for the response to count for more steps than these after the dead time.
+RIPPLE_STEPS = 5
 
 
 def scenarios(
@@ -41,6 +49,19 @@ def noise_variance(
 ) -> Float[Tensor, "reading"]:
     """What the process noise and the load add to the readings before feedback can answer it."""
     return run_variance(model, seen, min(model.dead_times[: len(model.typical_actions)]) + 1)
+
+
+def ripple(model: LearnedDynamics, seen: Float[Tensor, "observed"]) -> Float[Tensor, "reading"]:
+    """How far the readings can swing about their plan, where actions switch between levels.
+
+    Error diffusion adds to an action the changes of a residue, which is within half a gap.
+    """
+    if not (choices := model.encoding.actions.choices):
+        return seen.new_zeros(model.readings)
+    levels = seen.new_tensor(choices).reshape(len(choices), -1).sort(0).values
+    gaps = (levels.diff(dim=0).amax(0) / (levels[-1] - levels[0])).nan_to_num(0)
+    steps = step_responses(model, seen, model.longest_dead_time + RIPPLE_STEPS) / STEP_SHARE
+    return gaps / 2 @ pad(steps, (0, 0, 2, 0)).diff(2, dim=2).abs().sum(2).amax(0)
 
 
 def doubt(

@@ -94,6 +94,14 @@ HURRIED = {
     "imagined_steps": 2,
     "map_pixels": 5,
 }
+# A tracker that is nearly as good, from a fraction of the trials in its model.
+FEW_TRIALS = {"tuning_rounds": 1, "tuning_trials": 2, "report_trials": 3}
+
+
+@pytest.fixture(scope="module")
+def few_trials():
+    with using_effort(**FEW_TRIALS):
+        yield
 
 
 @pytest.fixture

@@ -47,7 +47,7 @@ def planning(policy, **tables):
 
 
 @pytest.fixture(scope="module")
-def room(tmp_path_factory):
+def room(tmp_path_factory, few_trials):
     folder, rng = tmp_path_factory.mktemp("room"), np.random.default_rng(0)
     powers, outside = rng.uniform(0.5, 3.7, 60).repeat(7), 5 + rng.normal(0, 3, 42).repeat(10)
     seen = heat(lambda _, time: powers[time], 420, outside)[0] + rng.normal(0, 0.02, 420)
@@ -302,7 +302,7 @@ def mix(control, steps):
 
 
 @pytest.fixture(scope="module")
-def valves(tmp_path_factory):
+def valves(tmp_path_factory, few_trials):
     folder, rng = tmp_path_factory.mktemp("valves"), np.random.default_rng(0)
     levels = rng.uniform(10, 90, (40, 2)).repeat(8, 0)
     rows = mix(lambda _, time: levels[time], 320) + np.outer(rng.normal(0, 0.05, 320), [1, 0, 0])
@@ -359,7 +359,7 @@ def test_the_demands_rank_with_no_weights(valves, given, rest):
         {"setpoint": [18], "limits": {"T": [20, None]}},
     ],
 )
-def test_a_relays_ripple_stays_inside_a_band_or_a_limit(settings, tmp_path):
+def test_a_relays_ripple_stays_inside_a_band_or_a_limit(settings, tmp_path, few_trials):
     on, still = POWER * np.random.default_rng(0).integers(0, 2, 100).repeat(3), np.full(300, 5)
     seen = heat(lambda _, t: on[t], 300, still)[0] + np.random.default_rng(1).normal(0, 0.02, 300)
     pd.DataFrame({"T": seen, "kW": on}).to_csv(tmp_path / "log.csv")

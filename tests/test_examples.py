@@ -2,6 +2,7 @@ import json
 import re
 import runpy
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,7 @@ def test_own_parts_learn_from_python(capsys):
     "choice", [pytest.param("kernel=laplace", marks=pytest.mark.slow), "learner=table_q"]
 )
 def test_own_parts_work_from_their_configs_and_checkpoints(choice, cli, python, tmp_path):
+    sys.modules.pop("parts", None)  # Imported anew, its classes replace those of a script.
     shutil.copytree(EXAMPLES, tmp_path, dirs_exist_ok=True)
     cli("--config-dir", "conf", choice, "env=slider", "train.episodes=50", "hydra.run.dir=run")
     cli("resume", "run", "train.episodes=100")

@@ -123,6 +123,7 @@ def test_far_outside_the_log_the_heat_goes_the_right_way(tmp_path):
     assert cold.min() > 90
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offset", [1e9, 1e12, -1e13])
 def test_a_huge_offset_changes_no_action(offset, tmp_path):
     settings = slider_log(tmp_path / "log.csv", start=(offset - 2, offset + 2))
@@ -138,6 +139,7 @@ def test_a_step_that_leaves_the_space_is_no_error_of_the_model():
     assert run.summary["model_rmse"]["speed"] < 0.2
 
 
+@pytest.mark.slow
 def test_the_held_out_rows_do_not_reach_the_model_that_they_test(tmp_path):
     """Its intervals at the held-out states stay the same when those rows' outcomes change."""
     settings, deviations = slider_log(tmp_path / "log.csv", rows=400), []

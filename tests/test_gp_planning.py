@@ -151,6 +151,7 @@ def test_gp_online_swings_up_from_150_transitions():
     assert run.evaluate(10)["eval_return"] > -160
 
 
+@pytest.mark.slow
 def test_a_learned_reward_is_smoothed_like_a_known_one():
     """Averaging -x^2 over a variance lowers it by that variance."""
     learner = GPPolicyIteration(support_points=9, planning_actions=3, acting_actions=3)

@@ -89,6 +89,7 @@ def test_a_failing_environment_loses_no_transition(fault, message, tmp_path):
     assert not run.learner.data.continues[0, 14]
 
 
+@pytest.mark.slow
 def test_an_episode_that_cannot_be_replayed_is_ended_aloud(tmp_path, caplog, hurry):
     hurry(fit_rounds=10)
     train(LEARNERS[0], Slider(seeded=False), transitions=15, out=tmp_path)

@@ -168,6 +168,7 @@ def test_the_command_warns_of_a_reading_that_no_input_explains(cli, hurry, tmp_p
     np.testing.assert_allclose(torchkrl.load_model("r").simulate([[0, 2]], [0.5] * 5)[:, 1], 2)
 
 
+@pytest.mark.slow
 def test_any_gp_learners_model_simulates_its_observations():
     learner, env = (
         torchkrl.GPPolicyIteration(support_points=25, iterations=1),

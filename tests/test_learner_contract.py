@@ -94,8 +94,8 @@ def test_the_summary_and_evaluate_agree(trained):
     assert torchkrl.evaluate(run.folder)["eval_return"] == pytest.approx(summary["eval_return"])
 
 
-# Tracing takes long, so the quick tests do it for one learner with each kind of controller.
-TRACED = ("kernel_td", "kernel_q", "gp_online scattered")
+# Tracing and drawing take long, so the quick tests do them for a TD learner and a GP learner.
+TRACED = ("kernel_td", "gp_online")
 EXPORTABLE = [name for name in CASES if name != "gp_mpc"]
 EXPORTS = [
     pytest.param(name, kind, marks=[] if kind == "c" or name in TRACED else pytest.mark.slow)
@@ -127,6 +127,11 @@ def test_a_shrunk_policy_keeps_to_its_size(trained, tmp_path):
     assert ((low <= actions) & (actions <= high)).all()
 
 
+@pytest.mark.parametrize(
+    "trained",
+    [pytest.param(x, marks=[pytest.mark.slow] * (x not in (*TRACED, "gp_mpc"))) for x in CASES],
+    indirect=True,
+)
 def test_plot_draws_a_stored_run(trained, hurry, tmp_path):
     hurry()
     torchkrl.plot(trained[1].folder, out=tmp_path)

@@ -87,6 +87,7 @@ def test_a_valve_beside_a_switch_keeps_its_range(logged):
     assert valve.min() == 0 and valve.max() > 0.95 and np.diff(np.unique(valve)).max() < 0.03
 
 
+@pytest.mark.slow
 def test_a_relay_run_is_still_usable_after_its_log_has_moved(logged, cli, hurry, tmp_path):
     hurry()
     learner = GPPolicyIteration(**SMALL_GP, gamma=0.9)

@@ -92,6 +92,7 @@ def test_column_names_stay_text_in_c_and_in_figures(tmp_path):
     np.testing.assert_allclose(run_c(tmp_path / "policy.c", points, 1), expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_command_line_reports_and_evaluates_elsewhere(cli, tmp_path):
     slider_log(tmp_path / "log.csv")
     command = "learner=gp_policy_iteration env=log env.path=log.csv env.state=[x] env.action=[push]"

@@ -20,6 +20,11 @@ PAGES = [ROOT / "README.md", ROOT / "DEVELOPERS.md", *sorted(ROOT.glob("docs/*.m
 BLOCK = re.compile(r"^```(sh|python|py|c)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 NO_FIGURES = "report.figures=false"
 TEXTS = {page: page.read_text("utf-8") for page in PAGES}
+TUTORIALS = [page for page in PAGES if BLOCK.search(TEXTS[page])]
+# These take long even in a hurry, so only the slow tests run them.
+LONG = ("extending.md", "firmware.md", "gymnasium.md", "logs.md")
+RUNS = [(page, True) for page in TUTORIALS if page.name not in LONG]
+RUNS += [pytest.param(page, False, marks=pytest.mark.slow) for page in TUTORIALS]
 
 
 def cheaper(arguments):
@@ -39,8 +44,7 @@ def check_the_ovens_self_test():
 
 
 @pytest.mark.filterwarnings("ignore:.*Overriding environment")
-@pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(TEXTS[p])], ids=lambda p: p.name)
+@pytest.mark.parametrize(("page", "quick"), RUNS, ids=lambda x: getattr(x, "name", x))
 def test_commands_and_examples_run(page, quick, cli, hurry, tmp_path, monkeypatch):
     if quick:
         hurry()

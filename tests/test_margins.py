@@ -138,6 +138,7 @@ def test_the_reports_ranges_hold_what_the_controller_does_on_the_plant(trained, 
     assert run.summary["warnings"] == []
 
 
+@pytest.mark.slow
 def test_with_no_applied_action_it_finds_the_one_that_holds_a_coupled_plant(trained):
     """Each of its pairs has its own dead time."""
     loop, policy, _ = trained("coupled", 1)
@@ -258,6 +259,7 @@ def runaway(control, steps, pole=1.15, dead_time=3, load=0.0):
     return np.array(seen), np.array(taken[dead_time:])
 
 
+@pytest.mark.slow
 def test_an_unstable_plant_gets_the_least_peak_that_it_can_have_and_follows(tmp_path):
     dither = np.random.default_rng(0).uniform(-0.5, 0.5, 200).repeat(3)
     log = logged(tmp_path, *runaway(lambda y, time: dither[time] - 2.2 * y, 600))
@@ -307,6 +309,7 @@ def test_a_chip_gets_a_larger_plan_where_the_smallest_would_lose(trained):
         assert each.cost["model_error_after"] < 1.031 * each.cost["model_error_before"]
 
 
+@pytest.mark.slow
 def test_doubt_about_the_model_gives_a_calm_controller_and_the_run_says_why(trained, monkeypatch):
     sure = trained("three_lags", 41)[2].summary
     monkeypatch.setattr("torchkrl.tuning.plants.WIDENING", 60.0)
@@ -316,6 +319,7 @@ def test_doubt_about_the_model_gives_a_calm_controller_and_the_run_says_why(trai
     assert any("so the controller is calm" in said for said in unsure["warnings"])
 
 
+@pytest.mark.slow
 def test_a_poor_log_lowers_the_chance_of_stability(tmp_path):
     """Its disturbance never moves, and the doubt about that must not spread to the rest."""
     rng = np.random.default_rng(3)

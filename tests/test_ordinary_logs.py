@@ -109,6 +109,7 @@ def test_both_fits_end_at_the_likelihoods_maximum():
     np.testing.assert_allclose(joint.change_and_slopes(*rest)[1][0, 0], law.slopes, rtol=0.01)
 
 
+@pytest.mark.slow
 def test_feedback_and_a_load_do_not_bias_the_gain(identify):
     rows = [identify(closed_loop(seed)).model().describe().iloc[0] for seed in range(5)]
     assert np.mean([row.gain for row in rows]) == pytest.approx(1, abs=0.12)

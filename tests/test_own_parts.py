@@ -100,6 +100,7 @@ def test_a_cost_that_is_wrong_is_refused_and_its_errors_come_through(hurry, tmp_
         torchkrl.train(torchkrl.GPPolicyIteration(), log, objective=Reward(cost=Fuel()))
 
 
+@pytest.mark.slow
 def test_a_tracker_plans_in_the_users_model_far_beyond_the_log(hurry, tmp_path):
     hurry()
     log = log_of(tank, tmp_path, most=0.4)

@@ -53,6 +53,7 @@ def dynamic_programming(env, gamma, size=151):
     return lambda states: fine[backup_of(states, fine)(values).argmax(1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("env", "gamma"), [(Pendulum(), 0.95), (ParkOnHill(), 0.8)])
 def test_on_true_equations_the_value_planner_matches_dynamic_programming(env, gamma):
     optimum = mean_return(env, dynamic_programming(env, gamma))

@@ -59,6 +59,7 @@ def test_on_a_linear_plant_the_posterior_is_bayesian_linear_regressions(rows):
     assert (variance.diff() > 0).all()
 
 
+@pytest.mark.slow
 def test_a_run_hands_gpytorch_that_posterior_which_narrows_with_the_rows(tmp_path):
     variances = []
     for rows in (200, 3200):

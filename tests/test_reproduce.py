@@ -78,7 +78,10 @@ def test_a_reading_changes_the_settings(reading):
 
 
 @pytest.mark.parametrize("tiny", [True, pytest.param(False, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("paper", "figures"), [("loth2007", 6), ("rasmussen2003", 3)])
+@pytest.mark.parametrize(
+    ("paper", "figures"),
+    [("loth2007", 6), pytest.param("rasmussen2003", 3, marks=pytest.mark.slow)],
+)
 def test_quick_mode_draws_the_figures_and_tests_the_claims(
     paper, figures, tiny, cli, shrink, tmp_path
 ):

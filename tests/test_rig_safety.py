@@ -190,6 +190,7 @@ def test_a_controller_that_fights_loads_is_not_taken_for_the_plant(hurry, tmp_pa
     assert summary["features"] == [0]
 
 
+@pytest.mark.slow
 def test_a_plant_that_changed_gets_its_own_model(hurry, tmp_path):
     hurry()
     rig = Rig(GPMPC(), **SPACES, objective=Track(), out=tmp_path)

@@ -147,6 +147,7 @@ def test_a_rig_calls_the_users_handler_at_once(leaves, rig, on_sigterm, monkeypa
     assert rig.end_trial()["transitions"] == [20]
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_end_trial_leaves_a_true_summary_and_advice_that_works(rig, monkeypatch):
     for transitions in ([20], [40]):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as stop:

@@ -42,9 +42,17 @@ def test_every_format_is_stored_and_the_latest_has_every_learner_and_kind():
     assert kinds([checkpoint.read(path) for path in latest]) >= concrete
 
 
-@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}-{path.stem}")
-def test_a_stored_run_acts_as_it_did_exports_and_trains_on(path, hurry, tmp_path, monkeypatch):
-    expected = json.loads((path.parent / "answers.json").read_text())[path.stem]
+def answers_of(path):
+    return json.loads((path.parent / "answers.json").read_text())[path.stem]
+
+
+def named(path):
+    return f"{path.parent.name}-{path.stem}"
+
+
+@pytest.mark.parametrize("path", FILES, ids=named)
+def test_a_stored_run_acts_as_it_did(path):
+    expected = answers_of(path)
     for name, values in stored_answers(path).items():
         if name == "run":  # The mean is as it was, and the intervals about it may improve.
             (values, *ends), (wanted, *old) = (
@@ -54,6 +62,19 @@ def test_a_stored_run_acts_as_it_did_exports_and_trains_on(path, hurry, tmp_path
             np.testing.assert_allclose(np.subtract(*ends), np.subtract(*old), rtol=0.2)
             expected[name] = wanted
         np.testing.assert_allclose(values, expected[name], 1e-6, 1e-6)
+
+
+# The quick tests take the oldest file of each name, which goes through every migration.
+OLDEST = {path.stem: path for path in reversed(FILES)}.values()
+
+
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(x, marks=[pytest.mark.slow] * (x not in OLDEST)) for x in FILES],
+    ids=named,
+)
+def test_a_stored_run_exports_and_trains_on(path, hurry, tmp_path, monkeypatch):
+    expected = answers_of(path)
     if not path.stem.startswith(("gp_mpc", "identify")):
         torchkrl.export_policy(path, "c", tmp_path / "policy.c")
         size, actions = torchkrl.load(path).task.observations.size, np.array(expected["actions"])

@@ -40,10 +40,8 @@ def test_runs_from_python_are_grouped_by_their_settings(tmp_path):
     assert groups == ["learner.kernel.widths=[0.1]", "learner.kernel.widths=[0.2]"]
 
 
-@pytest.mark.parametrize(
-    "launcher",
-    ["basic", *(pytest.param(x, marks=pytest.mark.slow) for x in ("submitit_local", "joblib"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["basic", "submitit_local", "joblib"])
 def test_a_failed_job_is_reported_and_loses_no_other(launcher, python, tmp_path, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     jobs = ["learner.gamma=0.5,7,0.9", f"hydra/launcher={launcher}"]

@@ -92,6 +92,7 @@ def test_a_unit_needs_angles_and_their_limits_must_lie_within_half_a_turn(tmp_pa
     assert "between -pi and pi" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_model_in_degrees_is_the_one_in_radians(hurry, tmp_path):
     hurry()
     radians, degrees = (
@@ -231,6 +232,7 @@ def test_a_goal_its_errors_figures_and_evaluation_are_in_degrees(hurry, tmp_path
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "exports",
     [

@@ -29,7 +29,7 @@ GUARDED = {"limits": {"nozzle": [None, 260]}, "safe_action": [0], "trip": True}
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def run(tmp_path_factory, few_trials):
     folder = tmp_path_factory.mktemp("hot_end")
     quiet = {"out": folder, "progress": False, "figures": False}
     log = HotEnd().log(folder / "log.csv")

@@ -14,6 +14,7 @@ import torchkrl
 from torchkrl import GPMPC, InputError, Log, PolicyStatus, Track
 from torchkrl.planners.tracking.numba_simplex import minimise
 from torchkrl.planners.tracking.tables import Schedule
+from torchkrl.report.verdict import verdict
 from torchkrl.spaces import Actions, Space
 from torchkrl.training.run import Run
 
@@ -262,6 +263,15 @@ def test_the_report_says_what_a_profile_and_a_tariff_gain(room):
     assert 0.7 < costs["ahead"] / costs["step_by_step"] < 0.98
     assert "knowing it saves" in (room / "run/report.html").read_text()
     assert (room / "run/figures/looking_ahead.png").exists()
+
+
+def test_a_pid_is_not_offered_in_place_of_a_tariffs_plan(room):
+    summary = json.loads((room / "run/summary.json").read_text()) | {"warnings": []}
+    control = summary["predicted_control"]
+    control["pid_is_as_good"], control["margins"]["pid"] = True, control["margins"]["gp_mpc"]
+    assert "PID" not in "".join(verdict(summary, True).next_steps)
+    del control["ahead"]["tariff"]
+    assert "PID" in "".join(verdict(summary, True).next_steps)
 
 
 def test_a_format_without_the_solver_is_refused(room):

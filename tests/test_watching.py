@@ -266,10 +266,15 @@ def test_bad_settings_are_refused(settings, said):
         Track(**settings)
 
 
-def test_a_tracker_that_cannot_watch_refuses_to_promise_a_trip(run):
+def test_a_tracker_with_another_filter_refuses_a_trip_and_tables(run):
     policy = run.policy()
     (agent,) = policy.controller.agents
     walks = [*agent.filter.walks, Load(agent.filter.walks[0].drift)]
     policy.controller.agents = [replace(agent, filter=replace(agent.filter, walks=walks))]
     with pytest.raises(InputError, match="cannot trip"):
         policy.step([20])
+    untripped = replace(policy.task, tracking=policy.task.tracking._replace(trip=False))
+    policy = torchkrl.Policy(policy.controller, untripped, policy.device)
+    with pytest.raises(InputError, match="cannot look ahead"):
+        policy.step([25], [[200], [210]])
+    assert policy.step([25], [200], applied=[0])[0] > 0

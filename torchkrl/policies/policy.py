@@ -127,8 +127,9 @@ class Policy:
 
     def _check_declared(self, ahead: Ahead, declared: Ahead) -> None:
         """Until a `Rig` has a tracker, it has no use for them."""
-        other = ahead.band_low is not declared.band_low or ahead.prices is not declared.prices
-        if (other or max(map(len, ahead)) > 1) and any(getattr(self.controller, "agents", ())):
+        pairs = zip(ahead._replace(profile=declared.profile), declared, strict=True)
+        other = not all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
+        if (other or len(ahead.profile) > 1) and any(getattr(self.controller, "agents", ())):
             raise InputError(
                 "A tracker with a filter or a planner of your own cannot look ahead. Give it one "
                 "row of setpoints, and any band or prices in the objective."

@@ -80,7 +80,8 @@ def _of_tracker(summary: Summary) -> Verdict:
     if warned:
         return Verdict("doubt", "Do not rely on this controller yet", reasons, mend)
     steps = [TRIAL, *[NO_TRIP] * (not trips(summary))]
-    if control["pid"] and control["pid_is_as_good"] and is_sound(control, "pid"):
+    priced = control.get("ahead", {}).get("tariff")  # A PID knows nothing of prices.
+    if control["pid"] and control["pid_is_as_good"] and is_sound(control, "pid") and not priced:
         steps.append("Or type in the PID below, which is predicted to be as good, and is simpler.")
     title = "Trust this controller enough to try it"
     return Verdict("trust", title, ["The run gave no warning.", *reasons], steps)

@@ -270,7 +270,9 @@ def test_a_tracker_with_another_filter_refuses_a_trip_and_tables(run):
     policy = run.policy()
     (agent,) = policy.controller.agents
     walks = [*agent.filter.walks, Load(agent.filter.walks[0].drift)]
-    policy.controller.agents = [replace(agent, filter=replace(agent.filter, walks=walks))]
+    policy.controller.agents = [
+        replace(agent, filter=replace(agent.filter, walks=walks, steady=None))
+    ]
     with pytest.raises(InputError, match="cannot trip"):
         policy.step([20])
     untripped = replace(policy.task, tracking=policy.task.tracking._replace(trip=False))

@@ -63,7 +63,7 @@ SHARED void zero(float *target, int count)
 }
 
 /* By its bits and its address, since -ffast-math takes any float that is passed to be finite. */
-HELPER int is_number(const float *x)
+SHARED int is_number(const float *x)
 {
     uint32_t bits;
     memcpy(&bits, x, sizeof bits);

@@ -8,7 +8,7 @@ static float surprise_of(const PREFIX_state *state, const float *seen, int k)
 }
 
 /* One surprise may be a spike, but a second is the plant's doing. */
-static float allowance(const PREFIX_state *state, int k)
+static APART float allowance(const PREFIX_state *state, int k)
 {
     return state->surprise[k] > AT(spike, k) ? 4 * state->surprise[k] : AT(spike, k);
 }

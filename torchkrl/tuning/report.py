@@ -37,6 +37,8 @@ WIDE_MARGIN = 5.0
 TAIL = 0.025
 # The summary's keys for each rival: our error over its own, and whether it is as good.
 RIVALS = {"pid": ("pid_error_ratio", "pid_is_as_good"), "pi": ("error_ratio", "pi_is_as_good")}
+# The most draws that are tried for a tracker that is not compiled.
+SLOW_TRIALS = 3
 
 
 def step_measures(response: Float[Tensor, "step *batch"]) -> dict[str, Tensor]:
@@ -150,10 +152,9 @@ def predict_trials(
         Trials.of(tracker, seen),
     )
     envelope = Envelope(rests, posterior_plants(model, effort().report_draws, timing=design.timing))
-    plants, names = (
-        envelope.plants.some(slice(1 + effort().report_trials)),
-        model.encoding.space.names,
-    )
+    # With parts of the user's own, a trial runs in torch and takes far longer.
+    draws = min(effort().report_trials, math.inf if tracker.is_compilable() else SLOW_TRIALS)
+    plants, names = envelope.plants.some(slice(1 + int(draws))), model.encoding.space.names
     summary: dict[str, Any] = {"steps": {}, "horizon": tracker.horizon}
     margins = {"gp_mpc": margins_of(envelope, Trackers(rests[0]).linearised(tuning.settings[None]))}
     outcomes = {"gp_mpc": trials.run(driven_by(design.agent), 1, plants)}

@@ -119,7 +119,7 @@ HELPER void law_at_rest(const PREFIX_state *state, int scenario, const float *re
 
 /* One step of the uncertain state, but for what the inputs add to the hidden lags.
  * `x` and `change` have rows of `stride` entries, and the first `count` columns move. */
-SHARED void shift(float *x, int stride, int count, const float *change)
+HELPER void shift(float *x, int stride, int count, const float *change)
 {
     EACH(j, count) {
         for (int i = MEASURED - 1; i >= READINGS; i--)

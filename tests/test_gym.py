@@ -90,8 +90,7 @@ def test_a_failing_environment_loses_no_transition(fault, message, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_episode_that_cannot_be_replayed_is_ended_aloud(tmp_path, caplog, hurry):
-    hurry(fit_rounds=10)
+def test_an_episode_that_cannot_be_replayed_is_ended_aloud(tmp_path, caplog):
     train(LEARNERS[0], Slider(seeded=False), transitions=15, out=tmp_path)
     rig = Slider(seeded=False)
     data = torchkrl.resume(tmp_path, env=rig, transitions=25).learner.data

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from torchkrl.effort import effort
 from torchkrl.planners.tracking.tracker import Tracker
+from torchkrl.policies.compiled import is_compilable
 from torchkrl.records import record
 from torchkrl.tuning.cautions import cautions
 from torchkrl.tuning.design import Design
@@ -152,9 +153,10 @@ def predict_trials(
         Trials.of(tracker, seen),
     )
     envelope = Envelope(rests, posterior_plants(model, effort().report_draws, timing=design.timing))
-    # With parts of the user's own, a trial runs in torch and takes far longer.
-    draws = min(effort().report_trials, math.inf if tracker.is_compilable() else SLOW_TRIALS)
-    plants, names = envelope.plants.some(slice(1 + int(draws))), model.encoding.space.names
+    draws = effort().report_trials
+    if not is_compilable(design.agent):  # Its trials run in torch, and take far longer.
+        draws = min(draws, SLOW_TRIALS)
+    plants, names = envelope.plants.some(slice(1 + draws)), model.encoding.space.names
     summary: dict[str, Any] = {"steps": {}, "horizon": tracker.horizon}
     margins = {"gp_mpc": margins_of(envelope, Trackers(rests[0]).linearised(tuning.settings[None]))}
     outcomes = {"gp_mpc": trials.run(driven_by(design.agent), 1, plants)}

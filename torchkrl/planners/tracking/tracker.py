@@ -307,10 +307,8 @@ class Tracker(Planner):
         given = map(as_array, (states, self.model.seen(states), found))
         for row, x, seen, own in zip(rows, *given, strict=True):
             memory, scratch[1].seen[:] = self.memory(row), seen
-            with self.joined(self.law, self.problem, x, memory.plan, *scratch[:3]) as (
-                law,
-                problem,
-            ):
+            joined = self.joined(self.law, self.problem, x, memory.plan, *scratch[:3])
+            with joined as (law, problem):
                 plan_once(law, problem, self.ahead, x, own, memory, *scratch)
         return state.new_tensor(rows)
 

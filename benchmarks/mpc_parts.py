@@ -4,23 +4,21 @@ import argparse
 from unittest import mock
 
 from benchmarks import mpc
-from torchkrl.learners import gp_mpc
+from torchkrl.learners import machine_model, trajectory_learner
+from torchkrl.learners.gp_mpc import GPMPC
 from torchkrl.models import observer
-
-design = gp_mpc.design
-
-
-def designed_with(**fixed: object) -> tuple:
-    return gp_mpc, "design", lambda *given, **settings: design(*given, **settings | fixed)
-
+from torchkrl.objectives.goal import Goals
+from torchkrl.planners.trajectory import regulator, tuning
+from torchkrl.planners.trajectory.timing import Timing
 
 # The task, and what to put in the part's place.
 PARTS = {
-    "timing": ("swingup1000", designed_with(horizon=25, repeat=1)),
+    "timing": ("swingup1000", (tuning, "timings", lambda *_: [Timing(1, 25)])),
     "angles": ("pendulum", (observer, "recognise_pairs", lambda *_: [])),
-    "curiosity": ("car", designed_with(curious=False)),
-    "termination": ("cartpole", (gp_mpc, "fit_quadric_sets", lambda *_: [])),
-    "validation": ("reacher", (gp_mpc.GPMPC, "validates_fits", False)),
+    "goals": ("car", (trajectory_learner, "infer_goals", lambda *_: Goals(None, None, 0.0))),
+    "termination": ("cartpole", (machine_model, "fit_quadric_sets", lambda *_: [])),
+    "validation": ("reacher", (GPMPC, "validates_fits", False)),
+    "gentle_regulator": ("double", (regulator, "ACTION_COSTS", regulator.ACTION_COSTS[:1])),
 }
 
 if __name__ == "__main__":

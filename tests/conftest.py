@@ -115,5 +115,11 @@ def hurry():
 def briefly(monkeypatch, hurry):
     """As `hurry`, for exports too."""
     shrinking = {"shrink_rounds": 0, "shrink_states": 400, "shrink_centres": 60}
-    hurry(**shrinking, distil_reaches=(0.0, 1.0), distil_test_length=1, imagined_steps=5)
+    hurry(
+        **shrinking,
+        distil_reaches=(0.0, 1.0),
+        distil_test_length=1,
+        distil_searches=1,
+        imagined_steps=5,
+    )
     monkeypatch.setattr("torchkrl.export.exporting._returns", lambda *_: {})

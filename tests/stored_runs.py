@@ -86,6 +86,10 @@ def stored_cases(scratch):
             on_log(TankMPC(horizon=4), goal=0, tolerance=0.5), objective=own
         ),
         "gp_mpc_tracking": tracking(Case(GPMPC(), valve, 189)),
+        "gp_mpc_machine": replace(
+            Case(GPMPC(horizon=6), Gym("Pendulum-v1"), 50),
+            objective=torchkrl.Track(outputs=[0, 1], setpoint=[1, 0]),
+        ),
         "gp_mpc_exciting": tracking(Case(GPMPC(), Gym("rigs:Slider-v0"), 8)),
         "log": on_log(goal=0, tolerance=0.5),
         "quadratic_reward": on_log(goal=0, tolerance=1, goal_shape="quadratic"),

@@ -23,8 +23,8 @@ from benchmarks import tracking
 from benchmarks.processes import Spring, Valve
 from torchkrl import GPMPC, InputError, PolicyStatus, Track
 from torchkrl.export import exporting
-from torchkrl.export.distil import model_returns
 from torchkrl.export.small import made_small
+from torchkrl.planners.trajectory.rehearsal import Rehearsal
 from torchkrl.training.run import Run
 
 NO_ARM, NO_AVR = missing("arm-none-eabi-gcc", "qemu-system-arm"), missing("avr-gcc", "simavr")
@@ -313,11 +313,12 @@ def test_off_the_data_a_policy_is_not_paid_what_the_learned_reward_guesses(
     learner = Run.open(stored("gp_online"), device="cpu").learner
     agent = learner.agents[0]
     planner, data = agent.planner, agent.observer.transitions(learner.data.replica(0))
-    given = data, lambda states, _: data.actions[: len(states)], data.states[:8], 1
+    rehearsal = Rehearsal.of(planner, data)
+    given = lambda states, _: data.actions[: len(states)], data.states[:8], 1
     worst = planner.mdp(data.states, data.actions, epistemic=False).reward.min()
-    assert (model_returns(planner, *given)[0] > worst).any()
+    assert (rehearsal.run(*given)[0].rewards > worst).any()
     monkeypatch.setattr(type(planner), "is_outside", lambda _, states: states[:, 0].isfinite())
-    assert (model_returns(planner, *given)[0] <= worst).all()
+    assert (rehearsal.run(*given)[0].rewards <= worst).all()
 
 
 MUTATIONS = {

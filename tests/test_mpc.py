@@ -17,8 +17,9 @@ from torchkrl import GPMPC, Actions, Gym, InputError, Log, Pendulum, Reward, Sim
 from torchkrl.dynamics import rollout
 from torchkrl.envs.rewards import GaussianReward, QuadraticReward
 from torchkrl.gp.expansion import Expansion
+from torchkrl.models.contacts import contacts
 from torchkrl.models.encoding import Encoding
-from torchkrl.models.gp_dynamics import GPDynamics, fit_dynamics, without_jolts
+from torchkrl.models.gp_dynamics import GPDynamics, fit_dynamics
 from torchkrl.models.kalman import KalmanFilter
 from torchkrl.models.memory.narx import Narx
 from torchkrl.models.observer import Observer
@@ -307,10 +308,11 @@ def test_contacts_are_left_out_of_the_model():
     bounced = torch.arange(len(data.states)) % 25 == 3
     data.next_states[bounced, 1] = data.next_states[bounced, 1] * 0.3 + 3
     moved = (env.move(data.states, data.actions) - data.next_states).abs().amax(1) > 1
-    kept = without_jolts(fit_dynamics(Encoding(*env.spaces()), data, 100), data)
+    kept = data.rows(contacts(fit_dynamics(Encoding(*env.spaces()), data, 100), data).clear)
     assert len(data.states) - bounced.sum() <= len(kept.states) <= len(data.states) - moved.sum()
 
 
+@pytest.mark.slow
 def test_it_balances_a_pole_from_200_steps():
     run = train(GPMPC(), Gym("CartPole-v1", {"max_episode_steps": 200}), transitions=200, seed=1)
     assert run.evaluate(2)["eval_return"] == 200

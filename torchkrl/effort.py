@@ -59,7 +59,9 @@ class Effort:
     shrink_centres: int = 300
     shrink_rounds: int = 4
     # Each round of distilling starts this share of the way from the planner's paths to the data.
-    distil_reaches: tuple[float, ...] = (0.0, 0.0, 0.0, 0.25, 0.5, 1.0, 1.0)
+    distil_reaches: tuple[float, ...] = (0.0, 0.0, 0.0, 0.5, 1.0)
+    # The best imitation then takes so many steps of policy search.
+    distil_searches: int = 40
     # Its first round and its tests are so many times longer, to see a manoeuvre to its end.
     distil_test_length: int = 3
 

@@ -120,6 +120,10 @@ class Environment(Component, ABC):
     @abstractmethod
     def task(self) -> Task: ...
 
+    def time_limit(self) -> int | None:
+        """The steps after which an episode is cut off, where that is declared."""
+        return None
+
     def task_from(self, observations: Space, actions: Actions) -> Task:
         """The task of a stored run, without touching the outside world."""
         return Task(observations, actions)

@@ -102,6 +102,7 @@ class Gym(Environment):
         with ExitStack() as stack:
             env = self.source if self._is_object else self._closing(stack)
             check_single(env)
+            self._time_limit = getattr(getattr(env, "spec", None), "max_episode_steps", None)
             seen = observation_space(env.observation_space, self.angles)
             return Task(seen, action_space(env.action_space))
 
@@ -139,6 +140,10 @@ class Gym(Environment):
 
     def task(self) -> Task:
         return self._task
+
+    def time_limit(self) -> int | None:
+        self.task()
+        return self._time_limit
 
     def open(self, streams: Streams) -> Instances:
         task = self.task()

@@ -145,6 +145,9 @@ class Simulator(Environment, Dynamics):
     def task(self) -> Task:
         return Task(self.observations, self.actions, self, self.state_reward)
 
+    def time_limit(self) -> int:
+        return self.horizon
+
     def task_from(self, observations: Space, actions: Actions) -> Task:
         return self.task()
 

@@ -8,6 +8,7 @@ wilder than the planner's paths, and kernels that span it too coarse for them.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,10 +18,12 @@ from torch import Tensor
 from torchkrl.dynamics import Controls, Numbers, States, rollout
 from torchkrl.effort import effort
 from torchkrl.envs import Transitions
+from torchkrl.export.policy_search import searched
 from torchkrl.export.shrinking import Imitation
 from torchkrl.gp.subsets import informative_rows, spread_out
 from torchkrl.planners.base import MDP, Planner, PlannerState
 from torchkrl.planners.trajectory.planner import TrajectoryPlanner
+from torchkrl.planners.trajectory.rehearsal import Rehearsal
 from torchkrl.policies.agent import Agent
 from torchkrl.policies.sparse import Confined
 from torchkrl.spaces import Space, varying, wrap_axes
@@ -34,6 +37,10 @@ NEIGHBOURS, NOISE = (0.03, 0.1), 0.01
 # Starts are scattered by up to this share, since episodes may begin elsewhere.
 SCATTER = 0.8
 MOST_STATES = 9000
+# Policy search measures its steps on so many states, and tests a policy after so many steps.
+SEARCH_STATES, TEST_EVERY = 3000, 10
+# Starts other than the usual ones have this share in a student's worth.
+ELSEWHERE = 0.15
 
 Lesson = tuple[States, Controls]
 
@@ -60,13 +67,15 @@ class Imitator(Planner):
 
 
 class Student(NamedTuple):
-    """An expansion, its actions in states, its returns and paths in the tests, and its errors."""
+    """An expansion, its actions in states, its returns and paths in the tests, and how to find a
+    policy's errors on its lessons.
+    """
 
     policy: Confined
     drive: Callable[[States, int], Controls]
     returns: Numbers
     paths: Float[Tensor, "step start dim"]
-    cost: dict[str, float]
+    cost: Callable[[Confined], dict[str, float]]
 
 
 def _episode_starts(data: Transitions, number: int, count: int) -> States:
@@ -79,24 +88,6 @@ def starting_states(data: Transitions, number: int, count: int = ROLLOUTS) -> St
     firsts, total = _episode_starts(data, number, count // 3), len(data.states)
     along = data.states.roll(number * total // (len(effort().distil_reaches) * count), 0)
     return torch.cat([firsts, along[spread_out(total, count - len(firsts), firsts.device)]])
-
-
-def model_returns(
-    planner: Planner,
-    data: Transitions,
-    policy: Callable[[States, int], Controls],
-    starts: States,
-    steps: int,
-) -> tuple[Numbers, Float[Tensor, "step start dim"]]:
-    """The return and the path from each start, in the planner's model.
-
-    A failing policy runs far from the data, where a learned reward can be anything. So outside the
-    planner's region, a step earns no more than the worst reward seen.
-    """
-    path, rewards, alive = planner.mdp.rollout(policy, starts, steps)
-    outside = planner.is_outside(path.states[:-1].flatten(0, 1)).view(steps, -1)
-    worst = planner.mdp(data.states[-2000:], data.actions[-2000:], epistemic=False).reward.min()
-    return rewards.where(~outside, rewards.minimum(worst * alive)).sum(0), path.states
 
 
 def _lesson(
@@ -142,11 +133,14 @@ def _lesson(
     return torch.cat(points), torch.cat(labels)
 
 
-def distil(agent: Agent, data: Transitions, most: int) -> tuple[Confined, dict[str, float]]:
+def distil(
+    agent: Agent, data: Transitions, most: int, episode: int | None = None
+) -> tuple[Confined, dict[str, float]]:
     """An expansion of the observations or, if the agent has a filter, of its states.
 
     `data` is between those states. Each round gives an expansion, and so does the planner's linear
-    regulator. That with the best return in the model is kept.
+    regulator. That with the best return in the model is kept, over an `episode` if that is short.
+    Policy search then improves it, where the actions are continuous.
     """
     planner: Any = agent.planner
     assert isinstance(planner, TrajectoryPlanner)
@@ -156,11 +150,19 @@ def distil(agent: Agent, data: Transitions, most: int) -> tuple[Confined, dict[s
     space = encoding.space if agent.filter else agent.observer.observations
     reaches, longer = effort().distil_reaches, effort().distil_test_length
     widest, rounds = problem.spread * varying(data.visited), len(reaches)
+    length = (longer + 1) * steps * planner.repeat
+    length = min(length, episode or length)
+    rehearsal = Rehearsal.of(planner, data)
 
     def scattered(states: States, number: int, most: Tensor) -> States:
         sizes = most * streams.uniform("scatter", number, len(states), 1)[0]
         offsets = sizes * streams.normal("start", number, *sizes.shape)[0]
         return planner.box.clamped(states + offsets)
+
+    def mixed_starts(number: int) -> States:
+        firsts = scattered(_episode_starts(data, number, ROLLOUTS), number, NEIGHBOURS[0] * widest)
+        along = scattered(starting_states(data, number, ROLLOUTS // 4), number, SCATTER * widest)
+        return torch.cat([firsts, along])
 
     def lesson(number: int, starts: States, spread: Tensor, steps: int, drive: Any) -> Lesson:
         draws = streams.normal("distil", number, steps, 1 + len(NEIGHBOURS), *starts.shape)[0]
@@ -171,14 +173,14 @@ def distil(agent: Agent, data: Transitions, most: int) -> tuple[Confined, dict[s
         rows = informative_rows(seen / (seen.std(0) + 1e-300), MOST_STATES)
         imitation = Imitation(space, encoding.actions, seen[rows], most)
         policy = imitation.fitted(seen[rows], actions[rows])
+        return tested(policy, partial(imitation.cost, states=seen, chosen=actions))
 
+    def tested(policy: Confined, cost: Callable[[Confined], dict[str, float]]) -> Student:
         def drive(states: States, time: int) -> Controls:
             return policy(view(states)[None])[0]
 
-        length = (longer + 1) * steps * planner.repeat
-        returns, paths = model_returns(planner, data, drive, tests, length)
-        cost = imitation.cost(policy, seen, actions)
-        return Student(policy, drive, returns.nan_to_num(-math.inf), paths, cost)
+        path, doubt = rehearsal.run(drive, tests, length)
+        return Student(policy, drive, (path.rewards - doubt).sum(0), path.states, cost)
 
     def some(states: States, number: int, count: int) -> States:
         return states[(streams.uniform("pick", number, count)[0] * len(states)).long()]
@@ -202,9 +204,19 @@ def distil(agent: Agent, data: Transitions, most: int) -> tuple[Confined, dict[s
         lessons.append(lesson(number, starts, spread, steps, last.drive))
         students.append(taught(*map(torch.cat, zip(*lessons, strict=True))))
 
+    def worth(student: Student) -> float:
+        own, elsewhere = (part.mean() for part in student.returns.tensor_split([len(usual)]))
+        return float(own.lerp(elsewhere, ELSEWHERE))
+
     # Plans ride their limits, so their actions are rough. A balancing act needs a smooth law.
-    (rest, action, gains), states = planner.regulator, torch.cat([x for x, _ in lessons])
+    (rest, action, gains, *_), states = planner.regulator, torch.cat([x for x, _ in lessons])
     linear = action + wrap_axes(states - rest, encoding.space.angles) @ gains.T
     students.append(taught(states, encoding.nearest_action(linear)))
-    best = max(students, key=lambda student: float(student.returns.mean()))
-    return best.policy, best.cost
+    best = max(students, key=worth)
+    if encoding.actions.choices is None:
+        batches = [mixed_starts(rounds + 2 + i) for i in range(effort().distil_searches)]
+        taught_on = states[spread_out(len(states), SEARCH_STATES, states.device)]
+        decisions = min(length // planner.repeat, 2 * steps)
+        found = [*searched(best.policy, problem, view, taught_on, batches, decisions)]
+        best = max([best, *(tested(x, best.cost) for x in found[::-TEST_EVERY])], key=worth)
+    return best.policy, best.cost(best.policy)

@@ -15,6 +15,7 @@ from torchkrl.export.firmware.program import Program
 from torchkrl.export.firmware.watchers import versions
 from torchkrl.export.formats import render, render_tracker
 from torchkrl.export.linear_tracker import linearised
+from torchkrl.export.machine_tracker import swap_in_tracker
 from torchkrl.export.small import Small, made_small, model_error
 from torchkrl.learners import GPMPC
 from torchkrl.models.reduction import check_exportable
@@ -115,7 +116,7 @@ def _firmware(
 def _check_own_parts(learner: Any, replica: int) -> None:
     """A distilled policy has them built in, but a filter and a tracker would have to run them."""
     agent, task = learner.agents[replica] if isinstance(learner, GPMPC) else None, learner.task
-    if agent and agent.filter:
+    if agent and agent.filter and (task.tracking or agent.filter.model.hides_state):
         check_exportable(agent.filter.model)
     if task.tracking and task.cost:
         raise InputError(
@@ -135,8 +136,11 @@ def export(
     max_bytes: int | None,
     env: Environment | None,
 ) -> dict[str, float]:
-    policy = run.policy(replica)
     learner: Any = run.learner
+    if isinstance(learner, GPMPC) and learner.machine:
+        learner.check_replica(replica)
+        swap_in_tracker(learner, replica)
+    policy = run.policy(replica)
     if not (run.updates and (learner.feature_counts()[replica] or not policy.task.tracking)):
         verb = "Rig.open" if isinstance(run.env, OwnLoop) else "torchkrl resume"
         raise InputError(f"This run has learned nothing yet. Continue it with `{verb}`.")

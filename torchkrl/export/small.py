@@ -11,11 +11,11 @@ from torch import Tensor
 from torchkrl.dynamics import Controls, States
 from torchkrl.effort import effort
 from torchkrl.envs import Task, Transitions
-from torchkrl.export.distil import Imitator, distil, model_returns, starting_states
+from torchkrl.export.distil import Imitator, distil, starting_states
 from torchkrl.export.shrinking import shrink, typical
 from torchkrl.gp.subsets import spread_out
 from torchkrl.kernels import Gaussians
-from torchkrl.learners import Learner
+from torchkrl.learners import GPMPC, Learner
 from torchkrl.models.kalman import KalmanFilter
 from torchkrl.models.learned import LearnedDynamics
 from torchkrl.models.memory.history import History
@@ -24,6 +24,7 @@ from torchkrl.models.reduction import reduced
 from torchkrl.planners.tracking.redundancy import cancelled
 from torchkrl.planners.tracking.tracker import Tracker
 from torchkrl.planners.trajectory.planner import TrajectoryPlanner
+from torchkrl.planners.trajectory.rehearsal import Rehearsal
 from torchkrl.policies import Controller
 from torchkrl.policies.agent import Agent
 from torchkrl.policies.model_based import ModelBased
@@ -141,7 +142,7 @@ def _model_returns(agent: Agent, small: Agent | Controller, data: Transitions) -
     policies = {"model_return_before": planner.policy(), "model_return_after": act}
     steps = effort().imagined_steps * planner.repeat
     return {
-        key: float(model_returns(planner, data, x, starts, steps)[0].mean())
+        key: float(Rehearsal.of(planner, data).run(x, starts, steps)[0].rewards.sum(0).mean())
         for key, x in policies.items()
     }
 
@@ -150,13 +151,18 @@ def _of_agent(learner: Any, replica: int, most: int) -> Small:
     agent: Agent = learner.agents[replica]
     seen = without_outliers(learner.data.replica(replica))
     data, dynamics, small = agent.observer.transitions(seen), agent.planner.mdp.dynamics, None
-    if isinstance(dynamics, LearnedDynamics) and dynamics.needs_filter:
-        data = History(learner.task, agent.observer.space, data).in_states(dynamics)
+    if isinstance(learner, GPMPC):
+        assert isinstance(dynamics, LearnedDynamics)
+        data = learner.in_states(
+            agent.observer, dynamics, learner.relevant(replica, agent.observer, data)
+        )
+        # An imitation takes no load, so it needs a filter only to see the state.
+        agent = agent if dynamics.hides_state else replace(agent, filter=None)
     controller: Controller
     if not isinstance(agent.planner, TrajectoryPlanner):
         controller, cost = shrink(learner, replica, most)
     else:
-        controller, cost = distil(agent, data, most)
+        controller, cost = distil(agent, data, most, learner.episode_steps)
     some, steps = spread_out(len(data.states), 2000, data.states.device), None
     if agent.filter is not None:
         law = reduced(agent.filter.model, data.states[some], data.actions[some], LAW_CENTRES)

@@ -8,9 +8,6 @@ from torch.nn.functional import pad
 from torchkrl.gp.regression import GaussianProcess, Inputs, Outputs
 from torchkrl.records import record
 
-# It keeps the weights small, so that novelty does not ripple between the centres.
-NOVELTY_NOISE = 0.01
-
 
 def lifted(inputs: Inputs) -> Float[Tensor, "*batch term"]:
     return pad(inputs, (1, 0), value=1.0)
@@ -55,21 +52,6 @@ class Expansion:
         centres, precisions = (self.centres - shift) / factor, self.precisions * factor.square()
         forms = to_own.T @ self.forms @ to_own
         return Expansion(mean, scale, centres, precisions, self.weights, forms)
-
-    def plus_novelty(self, precisions: Float[Tensor, "input"], weight: float) -> "Expansion":
-        """With one more output, which is 0 among the centres and `weight` far from them.
-
-        It is 1 less the GP interpolant of 1. That rises with the variance, and costs only a mean.
-        """
-        scaled = self.centres * precisions.sqrt()
-        gram = (torch.cdist(scaled, scaled).square() / -2).exp()
-        gram.diagonal().add_(NOVELTY_NOISE)
-        weights = torch.linalg.solve(gram, torch.full_like(gram[0], -weight))
-        form = torch.zeros_like(self.forms[0])
-        form[0, 0] = weight
-        old, new = (self.precisions, self.weights, self.forms), (precisions, weights, form)
-        parts = (torch.cat([a, b[None]]) for a, b in zip(old, new, strict=True))
-        return Expansion(self.mean, self.scale, self.centres, *parts)
 
     def __call__(self, inputs: Inputs) -> Outputs:
         z = (inputs - self.mean) / self.scale

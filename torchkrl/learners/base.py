@@ -107,6 +107,13 @@ class Learner(Component, Growing, ABC):
     def start_episodes(self, which: Flags) -> None:
         """These replicas' next observations begin new episodes."""
 
+    def has_seen_enough(self, ages: Int[Tensor, "replica"], episodes: Tensor) -> Flags | None:
+        """Which episodes of these ages and numbers to end, to spend the steps on new ones."""
+        return None
+
+    def reached_time_limit(self, steps: int) -> None:
+        """The environment has ended an episode after so many steps."""
+
     def act(
         self, observations: Float[Tensor, "replica dim"], clock: int
     ) -> Float[Tensor, "replica action"]:
@@ -130,12 +137,19 @@ class Learner(Component, Growing, ABC):
     @abstractmethod
     def feature_counts(self) -> Int[Tensor, "replica"]: ...
 
+    def finish(self) -> None:
+        """Choose the policy to end with. That must not change how a longer run would go on."""
+
     def findings(self, held_out: Callable[[], HeldOut | None]) -> dict[str, Any]:
         """Entries for the summary of a finished run."""
         return {}
 
     def warnings(self, findings: dict[str, Any]) -> list[str]:
         """What the user must know before trusting the policy."""
+        return []
+
+    def after_evaluation(self, findings: dict[str, Any]) -> list[str]:
+        """More of that, once `findings` hold the closing evaluation."""
         return []
 
     def random_actions(self, clock: int) -> Float[Tensor, "replica action"]:

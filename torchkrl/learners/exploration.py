@@ -1,5 +1,6 @@
 """How `gp_mpc` acts while it gathers data."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from torchkrl.parallel import alone
 from torchkrl.planners.tracking.tracker import Tracker
 from torchkrl.planners.trajectory.planner import TrajectoryPlanner
 from torchkrl.policies.agent import Agent, Memory
+from torchkrl.spaces import tensor
 from torchkrl.streams import Streams
 
 Action = Float[Tensor, "action"]
@@ -24,10 +26,23 @@ Action = Float[Tensor, "action"]
 # The noise keeps one strength for this many decisions. Calm spells show the task's own states, and
 # rough ones what the actions do.
 SPELL = 10
+# After so many rows the noise fades, so that the last trials show what the policy does.
+NOISY_ROWS = 200
 # Within this many standard deviations of a limit, it explores without noise.
 NEAR_LIMIT = 0.6
 # Plans kept for the figure of a trial.
 FORECASTS = 12
+# The shortest episodes that it ends itself last for so many horizons.
+RESTART_HORIZONS = 3
+
+
+def _luby(number: int) -> int:
+    """1, 1, 2, 1, 1, 2, 4, ...: the restarts of Luby, Sinclair and Zuckerman (1993).
+
+    They spend as long on each length, which suits a task of unknown length.
+    """
+    half = 1 << (number.bit_length() - 1)
+    return half if number == 2 * half - 1 else _luby(number - half + 1)
 
 
 def _with_noise(
@@ -82,6 +97,7 @@ class Exploring(GPLearner):
     """For a reward it follows curious plans, with noise. For setpoints it takes random steps."""
 
     action_noise: float = 0.3
+    restarts: bool = True
 
     def check(self) -> None:
         super().check()
@@ -94,7 +110,27 @@ class Exploring(GPLearner):
         self.forecasts: list[
             Any
         ] = []  # Of replica 0: a step, its repeat, and its planned readings.
+        self.machine = False  # Whether the data has shown one that the tracker does not suit.
         self.steps = 0  # Since the last update.
+        self.episode_steps: int | None = None  # The environment's time limit, once it has shown.
+
+    @property
+    def has_tracker(self) -> bool:
+        """Whether setpoints are followed by the tracker, and not by the trajectory planner."""
+        return bool(self.task.tracking) and not self.machine
+
+    def reached_time_limit(self, steps: int) -> None:
+        self.episode_steps = max(steps, self.episode_steps or 0)
+
+    def has_seen_enough(self, ages: Tensor, episodes: Tensor) -> Flags | None:
+        if not (self.restarts and any(self.explorers)):
+            return None
+        planners: list[Any] = [agent and agent.planner for agent in self.explorers]
+        longest = [
+            RESTART_HORIZONS * own.look_ahead * _luby(number + 1) if own else math.inf
+            for own, number in zip(planners, episodes.tolist(), strict=True)
+        ]
+        return ages >= tensor(longest, ages.device)
 
     def start_episodes(self, which: Flags) -> None:
         for replica in which.nonzero()[:, 0].tolist():
@@ -108,7 +144,7 @@ class Exploring(GPLearner):
     ) -> Float[Tensor, "replica action"]:
         actions, self.steps = self.random_actions(clock), self.steps + 1
         for replica, seen in enumerate(observations[:, None]):
-            if self.task.tracking:
+            if self.has_tracker:
                 actions[replica] = self._excite(replica, seen, clock)
             elif agent := self.explorers[replica]:
                 actions[replica] = alone(self._explore, replica, agent, seen, clock)
@@ -146,9 +182,8 @@ class Exploring(GPLearner):
             row = self.data.rewards.shape[1] + self.steps - 1
             forecast = [row, planner.repeat, agent.readings(path)]
             self.forecasts = [*self.forecasts[1 - FORECASTS :], forecast]
-        return _with_noise(
-            action[0], agent, memory, self.task, self.action_noise, self.streams[replica], clock
-        )
+        noise = self.action_noise * min(NOISY_ROWS / self.data.rewards.shape[1], 1)
+        return _with_noise(action[0], agent, memory, self.task, noise, self.streams[replica], clock)
 
     def applied(self, actions: Float[Tensor, "replica action"]) -> None:
         for replica, (agent, plan) in enumerate(zip(self.explorers, self.plans, strict=True)):
@@ -156,7 +191,7 @@ class Exploring(GPLearner):
                 self.plans[replica] = agent.applied(plan, actions[replica, None])
 
     def make_room(self, rows: int) -> None:
-        if self.task.tracking:  # `update` does that, since it matters what the new rows hold.
+        if self.has_tracker:  # `update` does that, since it matters what the new rows hold.
             return
         before = self.data.rewards.shape[1]
         super().make_room(rows)

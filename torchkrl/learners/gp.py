@@ -118,12 +118,12 @@ class GPLearner(ModelLearner):
         observer: Observer,
         data: Transitions,
         previous: GPDynamics | None = None,
-        restart: bool = False,
+        **options: bool,
     ) -> GPDynamics:
         if self.fenced:  # Its law holds past its box.
             data = data._replace(terminated=torch.zeros_like(data.terminated))
         encoding = Encoding(observer.space, self.task.actions)
-        options = {"restart": restart, "validated": self.validates_fits}
+        options["validated"] = self.validates_fits
         return fit_dynamics(
             encoding, data, self.model_points, self.task.logged, previous, **options
         )
@@ -133,9 +133,9 @@ class GPLearner(ModelLearner):
         return self.fit_dynamics(observer, data)
 
     def fit_reward(
-        self, encoding: Encoding, data: Transitions, previous: object, restart: bool
+        self, encoding: Encoding, data: Transitions, previous: object, **options: Any
     ) -> LearnedReward:
-        return fit_reward(encoding, *data[:3], self.model_points, previous, restart=restart)
+        return fit_reward(encoding, *data[:3], self.model_points, previous, **options)
 
     def fit_terminal_sets(self, space: Space, data: Transitions) -> list[Any]:
         if self.fenced:
@@ -149,7 +149,7 @@ class GPLearner(ModelLearner):
         data: Transitions,
         streams: Streams,
         previous: Objective | None = None,
-        restart: bool = False,
+        **options: bool,
     ) -> Objective:
         """Learn whichever of the reward and the terminal sets the task does not state."""
         task, encoding = self.task, Encoding(*dynamics.spaces())
@@ -158,7 +158,7 @@ class GPLearner(ModelLearner):
             goal = observer.goal_in_states(task.reward)
             return Objective(space, widened(goal, space.size - observer.space.size), sets)
         rows, old = data.rows(unless_rare(~data.terminated)), previous and previous.reward
-        objective = Objective(space, self.fit_reward(encoding, rows, old, restart), sets)
+        objective = Objective(space, self.fit_reward(encoding, rows, old, **options), sets)
         if task.reward_function is None:
             return objective
         box = planning_box(space, data.next_states, objective)
@@ -213,7 +213,7 @@ class GPLearner(ModelLearner):
         held = held_out()
         jobs = {i: (self.only(i), agent, held) for i, agent in enumerate(self.agents) if agent}
         reports = dict(
-            zip(jobs, self.for_each(GPLearner._report_alone, jobs.values()), strict=True)
+            zip(jobs, self.for_each(type(self)._report_alone, jobs.values()), strict=True)
         )
         self.errors = reports[0].errors if 0 in reports else None
         for replica, found in reports.items():

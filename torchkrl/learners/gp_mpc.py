@@ -1,87 +1,86 @@
 """Model predictive control in GP dynamics: of a reward, or of setpoints."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
-from torchkrl.dynamics import Dynamics
+import torch
+
 from torchkrl.effort import effort
-from torchkrl.envs import Environment, Log, OwnLoop, Transitions
-from torchkrl.errors import InputError, check_count, check_number
+from torchkrl.envs import Environment, Log, OwnLoop, Task, Transitions
+from torchkrl.errors import InputError, check_count, check_flag, check_number
 from torchkrl.learners.base import Chart, Learner
 from torchkrl.learners.excitation import resting_action
-from torchkrl.learners.exploration import Exploring
+from torchkrl.learners.machines import is_machine, may_be_machine
 from torchkrl.learners.model_learner import ModelLearner
 from torchkrl.learners.retention import most_informative
 from torchkrl.learners.review import IDLE, TOO_LITTLE, Review
 from torchkrl.learners.tracker_update import from_log, reviewed
-from torchkrl.models.diagnosis import may_need_memory
+from torchkrl.learners.trajectory_learner import TrajectoryLearner
 from torchkrl.models.encoding import Encoding
-from torchkrl.models.given import GivenDynamics
-from torchkrl.models.gp_dynamics import GPDynamics, without_jolts
-from torchkrl.models.kalman import KalmanFilter
-from torchkrl.models.learned import LearnedDynamics
 from torchkrl.models.memory.history import History
 from torchkrl.models.memory.selection import Chosen
+from torchkrl.models.model import Model
 from torchkrl.models.observer import Observer
-from torchkrl.models.outliers import outlier_rows
-from torchkrl.objectives.cost_term import StateCost
-from torchkrl.objectives.learned_reward import LearnedReward, fit_fine_reward
+from torchkrl.models.outliers import outlier_rows, without_outliers
 from torchkrl.objectives.limits import Limits
 from torchkrl.objectives.settings import ObjectiveSettings, Track
-from torchkrl.objectives.termination import fit_quadric_sets
-from torchkrl.planners.base import MDP
-from torchkrl.planners.trajectory.design import design, timing
-from torchkrl.policies.agent import Agent
 from torchkrl.policies.model_based import ModelBased
 from torchkrl.records import pack, unpack
-from torchkrl.spaces import Space
 from torchkrl.tuning.report import ControllerReport, predict_trials
 
 # It refits when the data has grown by this share, since less would change little.
-GROWTH = 0.2
-# It looks for memory at this many transitions, and each time that they double.
-FIRST_SEARCH = 50
-# The timing comes from the first rows. A later trial that goes wild would shorten the horizon.
-TIMING_ROWS = 500
+GROWTH = 0.1
 # Each pixel of a map is a plan.
 MAP_PIXELS, MAP_MARGIN = 13, 0.03
 REWARD_SETTINGS = ("gamma", "reward", "repeat", "update_steps", "action_noise", "action_seconds")
-STORED = ("explorers", "plans", "notes", "forecasts", "predicted", "steps")
+STORED = (
+    "explorers",
+    "plans",
+    "notes",
+    "forecasts",
+    "predicted",
+    "steps",
+    "champions",
+    "tunings",
+    "episode_steps",
+    "machine",
+)
 
 
-def _outgrown(rows: int, before: int) -> bool:
-    """Hyperparameters that suit little data can be a poor optimum for four times as much."""
-    return rows.bit_length() // 2 > before.bit_length() // 2
+def described(stops: Limits, agent: Any, task: Task) -> dict[str, list[float | None]]:
+    """By the coordinates' names and in the user's units, with None for an open side."""
+    space = agent.observer.space
+    ends = (torch.cat([stops.low, stops.high]) * space.scales(task.degrees, stops.low.device)).T
+    return {
+        name: [x if math.isfinite(x) else None for x in both.tolist()]
+        for name, both in zip(space.names, ends, strict=True)
+        if both.isfinite().any()
+    }
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class GPMPC(Exploring):
+class GPMPC(TrajectoryLearner):
     """GP model and a trajectory planned at each step, for four to twelve coordinates."""
 
     name = "gp_mpc"
-    learned_lists = ("agents", "explorers", "plans")
     default_budget: ClassVar[dict[str, int]] = {"transitions": 1000}
     default_settings: ClassVar[dict[str, Any]] = {"eval_episodes": 5, "eval_every": 0}
     most_continuous_actions = 8
-    validates_fits = True
     reads_logs = True
     most_log_rows = 20_000
     keeps_limits = True
     plans_ahead = True
 
-    model_points: int = 300
-    memory: int | str = "auto"
-    horizon: int | str = "auto"
-    repeat: int | str = "auto"
     update_steps: int = 25
-    action_seconds: float | None = None
 
     def check(self) -> None:
         super().check()
         for key, least, most in (("horizon", 2, 500), ("repeat", 1, 100)):
             if getattr(self, key) != "auto":
                 check_count(f"learner.{key}, unless auto,", getattr(self, key), least, most)
+        check_flag("learner.restarts", self.restarts)
         check_count("learner.update_steps", self.update_steps, least=2)
         if self.action_seconds is not None:
             check_number("learner.action_seconds", self.action_seconds, "(0, inf)")
@@ -108,27 +107,16 @@ class GPMPC(Exploring):
         self.predicted: ControllerReport | None = None  # Of replica 0's tracker.
 
     def observer(self, rows: Transitions) -> Observer:
-        return (
-            Observer(self.task.observations, []) if self.task.tracking else super().observer(rows)
-        )
+        return Observer(self.task.observations, []) if self.has_tracker else super().observer(rows)
 
     @property
     def steps_per_update(self) -> int:
         rows = self.data.rewards.shape[1]
-        if self.task.tracking:
+        if self._is_undecided() and rows < effort().excitation_steps:
+            return min(max(self.update_steps, rows), effort().excitation_steps - rows)
+        if self.has_tracker:
             return max(effort().excitation_steps, rows)
         return max(self.update_steps, int(GROWTH * rows))
-
-    def own_dynamics(self, data: Transitions) -> Dynamics | None:
-        """A subclass returns its own model of these transitions, to plan in instead of the GP."""
-        return None
-
-    def _given(self, observer: Observer, data: Transitions) -> GivenDynamics | None:
-        if (own := self.own_dynamics(data)) is None:
-            return None
-        if self.task.disturbances:
-            raise InputError("own_dynamics takes no disturbances. Name them among the readings.")
-        return GivenDynamics.on(own, Encoding(observer.space, self.task.actions), data)
 
     def identify(self, observer: Observer, data: Transitions) -> Chosen:
         if (given := self._given(observer, data)) is None:
@@ -136,61 +124,37 @@ class GPMPC(Exploring):
         (history := History(self.task, observer.space, data)).check(0)
         return history.tested(given, search=False)
 
-    def fresh_model(self, observer: Observer, data: Transitions) -> LearnedDynamics:
-        return self._given(observer, data) or super().fresh_model(observer, data)
-
-    def fit_dynamics(
-        self,
-        observer: Observer,
-        data: Transitions,
-        previous: GPDynamics | None = None,
-        restart: bool = False,
-    ) -> GPDynamics:
-        rows = without_jolts(previous, data) if previous else data
-        fitted = super().fit_dynamics(observer, rows, previous, restart)
-        if previous is None and len(without_jolts(fitted, data).states) < len(data.states):
-            return self.fit_dynamics(observer, data, fitted, restart=True)
-        return fitted
-
-    def fit_reward(
-        self, encoding: Encoding, data: Transitions, previous: object, restart: bool
-    ) -> LearnedReward:
-        return fit_fine_reward(encoding, data, self.model_points, previous, restart)
-
-    def fit_terminal_sets(self, space: Space, data: Transitions) -> list[Any]:
-        return fit_quadric_sets(data, space, self.discount)
-
-    def _model(
-        self, history: History, observer: Observer, old: Any, before: int
-    ) -> LearnedDynamics:
-        """The GP of single steps, unless the readings do not hold the state."""
-        task, data, remembered = self.task, history.data, old and old.needs_filter
-        if given := self._given(observer, data):
-            return given
-        doubled = (len(data.states) // FIRST_SEARCH).bit_length() > (
-            before // FIRST_SEARCH
-        ).bit_length()
-        if remembered and not doubled:
-            return history.refit(old)
-        if task.disturbances or (task.logged and self.memory not in (0, "auto")):
-            return history.identify(self.memory, self.model_points).model
-        restart = _outgrown(len(data.states), before)
-        plain = self.fit_dynamics(observer, data, None if remembered else old, restart)
-        if self.memory == 0 or not history.can_test(self.memory):
-            return plain
-        if self.memory == "auto" and not (
-            doubled and (remembered or task.logged or may_need_memory(plain, data))
-        ):
-            return plain
-        model = history.identify(self.memory, self.model_points, plain).model
-        return model if model.remembers else plain
-
     def update(self, transitions: Transitions) -> None:
-        self.steps, self._rows_before = 0, self.data.rewards.shape[1]
-        if self.task.tracking:
+        acted, self.steps, self._rows_before = self.steps, 0, self.data.rewards.shape[1]
+        if self._is_undecided():
+            every = Transitions.join([self.data, transitions])
+            self.machine = is_machine(self.task, without_outliers(every.replica(0)))
+            if self.machine:
+                self.plans = [None] * self.replicas
+            elif acted and every.rewards.shape[1] < effort().excitation_steps:
+                self.data = every  # Too few for a tracker, unless the run ends here.
+                return
+        if self.has_tracker:
             self._update_trackers(transitions)
         else:
             super().update(transitions)
+
+    def _is_undecided(self) -> bool:
+        """Whether setpoints may yet go to the trajectory planner."""
+        free = self.has_tracker and not (self._own_loop or any(self.agents) or any(self.notes))
+        return free and may_be_machine(self.task)
+
+    def finish(self) -> None:
+        if self._is_undecided() and self.data.rewards.shape[1]:
+            self.tune_tracker()
+        elif not self.task.tracking:
+            super().finish()
+
+    def tune_tracker(self) -> None:
+        """Give each replica the tracker that all its data supports."""
+        every, self.data = self.data, self.data.map(lambda column: column[:, :0])
+        self.machine, self._rows_before, self.agents = False, 0, [None] * self.replicas
+        self._update_trackers(every)
 
     def _update_trackers(self, transitions: Transitions) -> None:
         tested = list(self.free_runs)
@@ -218,41 +182,6 @@ class GPMPC(Exploring):
         if self._own_loop:
             kept = most_informative(self.task, self.data.replica(0), self.most_log_rows)
             self.data = kept.map(lambda column: column[None])
-
-    def learn(self, replica: int, observer: Observer, data: Transitions) -> None:
-        before = self._rows_before
-        old = (planner := self.previous(replica, observer)) and planner.mdp
-        history = History(self.task, observer.space, data)
-        dynamics, kalman = self._model(history, observer, old and old.dynamics, before), None
-        restart = _outgrown(len(data.states), before)
-        if dynamics.needs_filter or dynamics.sensor.any():
-            kalman = KalmanFilter(dynamics, epistemic=True)
-        if dynamics.needs_filter:
-            data = history.in_states(dynamics)
-        same = old and old.objective.space.names == dynamics.spaces()[0].names
-        objective = self.fit_objective(
-            observer,
-            dynamics,
-            data,
-            self.streams[replica],
-            old.objective if same else None,
-            restart or not same,
-        )
-        if (limits := observer.limits(self.task)) is not None:
-            objective = replace(objective, limits=Limits.of(limits, limits.size, self.device))
-        if self.task.cost is not None:
-            objective = replace(objective, cost=StateCost.of(self.task.cost, dynamics, data.states))
-        mdp = MDP(dynamics, objective, self.discount)
-        given = (x if isinstance(x, int) else None for x in (self.repeat, self.horizon))
-        early = data if self.task.logged else data.map(lambda column: column[:TIMING_ROWS])
-        repeat, horizon = timing(mdp, early, *given)
-        for agents, curious in ((self.agents, False), (self.explorers, True)):
-            planner = replace(
-                design(mdp, data, curious=curious, repeat=repeat, horizon=horizon),
-                seconds=self.action_seconds,
-            )
-            agents[replica] = Agent(observer, planner, kalman)
-        self.plans[replica] = None
 
     def controller(self, replica: int | None = None) -> ModelBased:
         controller = super().controller(replica)
@@ -284,16 +213,23 @@ class GPMPC(Exploring):
         return found | {"predicted_control": self.predicted.summary}
 
     def findings(self, held_out: Any) -> dict[str, Any]:
-        if self.task.tracking:
-            return self._tracker_findings(held_out)
+        if self.has_tracker:
+            return {"planner": "tracker"} | self._tracker_findings(held_out)
         planners: list[Any] = [agent.planner for agent in self.agents if agent]
         chosen = {key: [getattr(p.problem, key) for p in planners] for key in ("horizon", "repeat")}
-        return chosen | super().findings(held_out)
+        stops = planners[0].mdp.objective.stops if planners else None
+        found = {"end_stops": described(stops, self.agents[0], self.task)} if stops else {}
+        return {"planner": "trajectory"} | chosen | found | super().findings(held_out)
+
+    def plant_findings(self, model: Model) -> tuple[list[dict[str, Any]], list[str]]:
+        """A machine's plan needs no steady gains, so it does not matter which are in doubt."""
+        pairs, doubts = super().plant_findings(model)
+        return pairs, [] if self.machine else doubts
 
     def get_extra_state(self) -> dict[str, Any]:
         return super().get_extra_state() | {key: pack(getattr(self, key)) for key in STORED}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         super().set_extra_state(state)
-        for key in STORED:
+        for key in state.keys() & set(STORED):
             setattr(self, key, unpack(state[key]))

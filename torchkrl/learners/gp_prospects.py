@@ -1,10 +1,6 @@
 """What a policy does in its own model, and whether that is what the user asked for."""
 
-from typing import NamedTuple
-
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
 from torchkrl.dynamics import States
 from torchkrl.effort import effort
@@ -13,7 +9,7 @@ from torchkrl.envs.rewards import GaussianReward, QuadraticReward
 from torchkrl.gp.subsets import spread_out
 from torchkrl.models.novelty import novelty
 from torchkrl.objectives.learned_reward import LearnedReward
-from torchkrl.planners.base import MDP, Planner
+from torchkrl.planners.base import MDP, Imagined, Planner
 from torchkrl.spaces import tensor, wrap_axes
 
 # A slow plant gets up to `LONGER` times the imagined steps to settle.
@@ -22,14 +18,6 @@ STARTS, LONGER = 10, 3
 NOVEL, LEAVES = 0.5, 0.2
 # A plan fails if it falls short of the best reward by this share of what the data falls short.
 SHORTFALL = 0.5
-
-
-class Imagined(NamedTuple):
-    """After each step along the model's mean. `rewards` count the chance of having ended."""
-
-    states: Float[Tensor, "step start dim"]
-    rewards: Float[Tensor, "step start"]
-    alive: Float[Tensor, "step start"]
 
 
 def imagine(planner: Planner, seen: States, steps: int) -> Imagined:

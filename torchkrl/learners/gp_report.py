@@ -20,6 +20,7 @@ from torchkrl.models.memory.history import History
 from torchkrl.models.observer import Observer
 from torchkrl.models.outliers import outlier_rows, without_outliers
 from torchkrl.models.validation import ModelErrors, model_errors, split_blocks
+from torchkrl.planners.base import Imagined
 from torchkrl.policies.agent import Agent
 
 # A model must get below this share of the no-change error to count as better.
@@ -60,8 +61,13 @@ def report(
     data: Transitions,
     held: HeldOut | None,
     fit: Callable[[Observer, Transitions], LearnedDynamics],
+    usable: Callable[[Transitions], Transitions] = lambda rows: rows,
+    path: Imagined | None = None,
 ) -> Report:
-    """Test the model on `held` or else on blocks of `data`, and the plan in the model."""
+    """Test the model on `held` or else on blocks of the `usable` data, and the plan in the model.
+
+    `path` is that of the plan, if it has been imagined already.
+    """
     observer, planner, said = agent.observer, agent.planner, dropped_rows(data)
     mdp, dynamics, errors, free_runs = planner.mdp, planner.mdp.dynamics, None, None
     assert isinstance(dynamics, LearnedDynamics)
@@ -69,7 +75,7 @@ def report(
     def as_states(part: Transitions) -> Transitions:
         return observer.transitions(without_outliers(part))
 
-    data = record = as_states(data)
+    data = record = usable(as_states(data))
     scales = observer.space.scales(task.degrees, data.states.device)
     held = held and HeldOut(as_states(held.test), held.rest and as_states(held.rest))
     apart = held.test if task.logged and held and held.rest is None else None
@@ -91,7 +97,7 @@ def report(
         free_runs = history.errors(history.tested(dynamics, search=task.logged), apart)
         said += shortcomings(free_runs, dynamics.remembers, simulates=False)
 
-    path = prospects.imagine(planner, data.states, effort().imagined_steps)
+    path = path or prospects.imagine(planner, data.states, effort().imagined_steps)
     predictions = prospects.predictions(planner, path, data.states) if task.logged else {}
     if (share := predictions.get("share_outside_data", 0)) > prospects.LEAVES:
         said.append(

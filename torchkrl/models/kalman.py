@@ -12,6 +12,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchkrl.dynamics import Controls, States
+from torchkrl.envs import Transitions
+from torchkrl.gp.subsets import spread_out
+from torchkrl.models.kinematics import speeds
 from torchkrl.models.learned import Changes, LearnedDynamics
 from torchkrl.records import record
 
@@ -91,6 +94,36 @@ class Load(Walk):
         """Whatever load keeps the plant at rest, so that the controller takes over with no bump."""
         load = -model.change(states, actions)
         return load, load.square() + (spread * model.typical_change).square()
+
+
+@record("steady_load")
+class SteadyLoad(Load):
+    """A load on a plant that may start in any motion, which says nothing of it."""
+
+    variance: Float[Tensor, "reading"]
+
+    @classmethod
+    def of(cls, model: LearnedDynamics, data: Transitions, gain: float) -> "SteadyLoad":
+        """Its estimate takes in about this share of a step's surprise in a typical row.
+
+        Where the model knows less, an epistemic filter takes in less. A load is a force, so a
+        position that has a speed gets none.
+        """
+        rows = spread_out(len(data.states), 100, data.states.device)
+        noise = (
+            model.process
+            + model.sensor
+            + model.variance(data.states[rows], data.actions[rows]).mean(0)
+        )
+        if not model.needs_filter:
+            noise[list(speeds(model.encoding.space, data))] = 0
+        return cls(gain**2 * noise, gain * noise)
+
+    def start(
+        self, model: LearnedDynamics, states: States, actions: Controls, spread: float
+    ) -> tuple[Parameters, Parameters]:
+        none = 0 * states[:, : model.readings]
+        return none, none + self.variance
 
 
 class FittedLoad(Walk):

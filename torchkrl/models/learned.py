@@ -115,6 +115,12 @@ class LearnedDynamics(Dynamics):
         change = change.clamp(*(end - states[..., : self.readings] for end in self.bounds))
         return self.wrapped(self.lags.shifted(states, actions, change))
 
+    def on_states(self, change: Changes) -> States:
+        """What so much more change of the readings adds to the next states."""
+        sizes = self.lags.space.size, self.lags.actions
+        states, actions = (change.new_zeros(len(change), size) for size in sizes)
+        return self.lags.shifted(states, actions, change)
+
     def move(self, states: States, actions: Controls) -> States:
         return self.after(states, actions, self.change(states, actions))
 
@@ -147,6 +153,11 @@ class LearnedDynamics(Dynamics):
     def needs_filter(self) -> bool:
         """Whether the state is more than the readings."""
         return self.lags.space.size > self.readings
+
+    @property
+    def hides_state(self) -> bool:
+        """Whether the readings show only part of the state, or show it with noise."""
+        return self.needs_filter or bool(self.sensor.any())
 
     @property
     def has_curve(self) -> bool:

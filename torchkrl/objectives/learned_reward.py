@@ -25,6 +25,10 @@ FINE_NOISE = 1e-5
 # How far it may go past the best and the worst seen, in their difference. A planner seeks out
 # every overestimate, and avoids every underestimate.
 HEADROOM, LEGROOM = 0.2, 5.0
+# The actions' part is clear at so many of the GP's errors. Beside it, this share is negligible.
+CLEAR, NEGLIGIBLE = 3.0, 0.01
+# A reward is rough if its GP errs by this share of its standard deviation.
+ROUGH = 0.2
 
 
 @record("learned_reward")
@@ -59,6 +63,29 @@ class LearnedReward:
 
     def expansion(self) -> Expansion:
         return Expansion.of_mean(self.gp)
+
+    def errors(self, data: Transitions) -> Numbers:
+        """On stretches that are left out, in the rewards' standard deviation."""
+        states = data.next_states if self.on_arrival else data.states
+        rows = self.gp.standardised(self.encoding(states, data.actions), data.rewards[:, None])
+        return left_out(self.gp, *rows)[1][0]
+
+    def is_rough(self, data: Transitions) -> bool:
+        """Whether its slopes say little: it is constant, or it cannot follow the rewards."""
+        return not self.gp.target_scale.any() or bool(self.errors(data).square().mean() > ROUGH**2)
+
+    def of_states(self, data: Transitions) -> Numbers:
+        """The rewards seen, less what the actions added, where the GP can tell that.
+
+        If the actions made nearly all the difference, they are all alike.
+        """
+        states = data.next_states if self.on_arrival else data.states
+        whole, best = self(states, data.actions), data.actions[data.rewards.argmax()]
+        bare = self(states, best.expand_as(data.actions))
+        added = whole - bare
+        if not added.std(correction=0) > CLEAR * (data.rewards - whole).std(correction=0):
+            return data.rewards
+        return bare * (bare.max() - bare.min() > NEGLIGIBLE * (added.max() - added.min()))
 
     def is_flat(self, states: States, actions: Controls) -> bool:
         """Whether, over these rows, the state matters far less than the action or not at all."""
@@ -98,26 +125,26 @@ def fit_reward(
 
 
 def fit_fine_reward(
-    encoding: Encoding, data: Transitions, most_rows: int, previous: object, restart: bool
+    encoding: Encoding, data: Transitions, most_rows: int, previous: object, **options: Any
 ) -> LearnedReward:
     """Of the state that a step leaves or of the one it arrives in, whichever predicts better.
 
     Environments pay for either, and in terms of the other the reward takes in the dynamics too.
     """
     sides = [False, True]
-    if isinstance(previous, LearnedReward) and not restart:
+    if isinstance(previous, LearnedReward) and not options.get("restart"):
         sides = [previous.on_arrival]
 
     def fitted(on_arrival: bool) -> LearnedReward:
         rows = data.next_states if on_arrival else data.states, data.actions, data.rewards
-        options: dict[str, Any] = {"restart": restart, "all_rows": True}
-        reward = fit_reward(encoding, *rows, most_rows, previous, FINE_NOISE, **options)
+        reward = fit_reward(
+            encoding, *rows, most_rows, previous, FINE_NOISE, all_rows=True, **options
+        )
         return replace(reward, on_arrival=on_arrival)
 
-    def error(reward: LearnedReward) -> float:
-        gp, states = reward.gp, data.next_states if reward.on_arrival else data.states
-        rows = gp.standardised(encoding(states, data.actions), data.rewards[:, None])
-        return float(left_out(gp, *rows)[1].abs().mean())
-
     rewards = [fitted(side) for side in sides]
-    return min(rewards, key=error) if len(rewards) > 1 else rewards[0]
+    return (
+        min(rewards, key=lambda reward: float(reward.errors(data).abs().mean()))
+        if len(rewards) > 1
+        else rewards[0]
+    )

@@ -45,8 +45,8 @@ class Outcome(NamedTuple):
 class Objective:
     """A reward and the sets in which an episode terminates. Elsewhere `space` bounds the state.
 
-    `smoothing` is a variance of the state over which both are averaged. The `limits` and a user's
-    own `cost` are for the predictive planners.
+    `smoothing` is a variance of the state over which both are averaged. The `limits`, the
+    plant's end `stops` and a user's own `cost` are for the predictive planners.
     """
 
     space: Space
@@ -55,6 +55,7 @@ class Objective:
     smoothing: Float[Tensor, "dim"] | float = 0.0
     limits: Limits | None = None
     cost: StateCost | None = None
+    stops: Limits | None = None
 
     def __call__(self, states: States, actions: Controls, after: Prediction) -> Outcome:
         nothing, variance = torch.zeros_like(after.epistemic), after.variance + self.smoothing

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Bool, Float
@@ -16,6 +17,14 @@ from torchkrl.records import record
 from torchkrl.spaces import Space
 
 PlannerState = Float[Tensor, "point entry"]
+
+
+class Imagined(NamedTuple):
+    """After each step in a model. `rewards` count the chance of having ended."""
+
+    states: Float[Tensor, "step start dim"]
+    rewards: Float[Tensor, "step start"]
+    alive: Float[Tensor, "step start"]
 
 
 @record("penalty")

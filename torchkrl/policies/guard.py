@@ -33,7 +33,10 @@ class GuardedController:
     def step(
         self, observation: Array, setpoint: Array | None, applied: Array | None
     ) -> tuple[Array, PolicyStatus]:
-        """From flat arrays in the user's units, of which only the first may hold NaN."""
+        """From flat arrays in the user's units, of which only the first may hold NaN.
+
+        `setpoint` may have rows, for a planner that follows a profile.
+        """
         actions, goal, row = self.task.actions, self.task.tracking, self._scales.new_tensor
         seen = (row(observation) / self._scales)[None, None]
         if goal and setpoint is not None:

@@ -17,6 +17,7 @@ from torchkrl.errors import InputError
 from torchkrl.labels import as_numbers, labels_of, name_key
 from torchkrl.parallel import one_thread
 from torchkrl.planners.tracking.tables import Ahead
+from torchkrl.planners.trajectory.follower import Follower
 from torchkrl.policies.compiled import CompiledTracker, has_plain_filter
 from torchkrl.policies.controller import Controller
 from torchkrl.policies.guard import GuardedController
@@ -111,7 +112,10 @@ class Policy:
         if isinstance(guarded, CompiledTracker):
             action, self.status = guarded.step(seen, wanted, in_force, ahead)
         else:
-            self._check_declared(ahead, preview.declared)
+            agents = getattr(self.controller, "agents", ())
+            if follows := any(agent and isinstance(agent.planner, Follower) for agent in agents):
+                wanted = None if wanted is None else ahead.profile
+            self._check_declared(ahead, preview.declared, follows)
             action, self.status = guarded.step(seen, wanted, in_force)
         preview.ahead = advanced(ahead)
         return action.reshape(actions.array_shape).astype(actions.dtype)
@@ -125,11 +129,20 @@ class Policy:
                 "This policy takes no band, prices or forecast. Train one with objective=track."
             )
 
-    def _check_declared(self, ahead: Ahead, declared: Ahead) -> None:
+    def _check_declared(self, ahead: Ahead, declared: Ahead, follows: bool) -> None:
         """Until a `Rig` has a tracker, it has no use for them."""
         pairs = zip(ahead._replace(profile=declared.profile), declared, strict=True)
         other = not all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
-        if (other or len(ahead.profile) > 1) and any(getattr(self.controller, "agents", ())):
+        if other and follows:
+            raise InputError(
+                "This machine's planner follows setpoints and their profiles, but takes no band "
+                "or prices. Declare them in the objective, and train again."
+            )
+        if (
+            not follows
+            and (other or len(ahead.profile) > 1)
+            and any(getattr(self.controller, "agents", ()))
+        ):
             raise InputError(
                 "A tracker with a filter or a planner of your own cannot look ahead. Give it one "
                 "row of setpoints, and any band or prices in the objective."

@@ -37,7 +37,7 @@ def _findings(run: Run) -> Summary:
 
 
 def verdict_of(run: Run) -> Verdict:
-    return verdict(_findings(run), bool(run.learner.task.tracking))
+    return verdict(_findings(run), getattr(run.learner, "has_tracker", False))
 
 
 def _title(run: Run) -> str:

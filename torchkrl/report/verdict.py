@@ -89,7 +89,7 @@ def _of_tracker(summary: Summary) -> Verdict:
 
 def _of_policy(summary: Summary) -> Verdict:
     """A plan for a reward has no margins, so it is never trusted on its model's word."""
-    reasons = ["Margins and a chance of stability are computed only under objective=track."]
+    reasons = ["Margins and a chance of stability are computed only for the tracker."]
     if warned := _warned(summary):
         return Verdict("doubt", "Do not rely on this policy yet", warned + reasons, [REMEDIES])
     if not {"model_rmse", "free_run_rmse"} & summary.keys():

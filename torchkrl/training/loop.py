@@ -102,6 +102,9 @@ class Loop:
             # A rig has no later call that would report on a trial that it has learned.
             while not signals or (self.on_rig and run.source.finished()):
                 finished = run.source.finished()
+                if finished and not run.has_reported():
+                    with torch.no_grad():
+                        run.learner.finish()
                 if run.updates and (finished or run.report_is_due()) and not run.has_reported():
                     self._report()
                 if finished:

@@ -37,7 +37,7 @@ class Rollouts(Source):
             ages=self.episodes.clone(),
             returns=self.return_sums.clone(),
         )
-        self._start_episodes = learner.start_episodes
+        self._start_episodes, self._time_limit = learner.start_episodes, learner.reached_time_limit
         self.most, self.learner_name = learner.most_transitions, learner.name
         # Inference mode has a third less overhead on each small operation. A tensor cached under
         # it can never enter autograd, so it is for the learners that are known to use none.
@@ -75,6 +75,9 @@ class Rollouts(Source):
         ]
 
     def prepare(self, learner: Learner) -> None:
+        limits = self.env.time_limit(), self.settings.max_episode_steps
+        if known := [limit for limit in limits if limit]:
+            learner.reached_time_limit(min(known))
         if self.settings.start_log is not None and not self.primed:
             if not learner.most_transitions < math.inf:
                 raise InputError(
@@ -122,6 +125,10 @@ class Rollouts(Source):
                 return
             if follower is None:
                 self.step(instances, learner.act, active)
+                if self.settings.transitions is not None:  # Or it would lose data.
+                    enough = learner.has_seen_enough(self.ages, self.episodes)
+                    if enough is not None:
+                        self.abandon(enough & self.running)
             else:
                 self._follow(instances, follower, active, wanted)
             wanted -= self.pending[-1].valid.shape[1]
@@ -186,6 +193,8 @@ class Rollouts(Source):
         truncated = step.truncated
         if self.settings.max_episode_steps is not None:
             truncated = truncated | (self.ages >= self.settings.max_episode_steps)
+        if (late := truncated & step.taken).any():
+            self._time_limit(int(self.ages[late].max()))
         row = (self.observations, actions, step.rewards, step.observations, step.terminated)
         self._record(Transitions(*(part[:, None] for part in (*row, truncated, step.taken))))
         self._finish((step.terminated | truncated) & step.taken)

@@ -186,6 +186,7 @@ class Run:
         self.findings["warnings"] = said + self.not_evaluated
         if self._curve_episodes < (episodes := self.eval_episodes):
             self.findings |= {name: x.tolist() for name, x in self.evaluate(episodes).items()}
+            self.findings["warnings"] += self.learner.after_evaluation(self.findings)
 
     @property
     def summary(self) -> dict[str, Any]:

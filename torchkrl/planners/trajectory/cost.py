@@ -16,7 +16,7 @@ from torchkrl.models.encoding import Encoding
 from torchkrl.objectives.cost_term import StateCost
 from torchkrl.objectives.learned_reward import LearnedReward
 from torchkrl.records import record
-from torchkrl.spaces import embed_angles, embedded_dims, tensor
+from torchkrl.spaces import embed_angles, embedded_dims, tensor, wrap_axes
 
 # A narrow goal has no slope from afar, so it gets skirts of these widths, each half as high.
 GOAL_WIDTHS = (1.0, 3.0, 9.0, 27.0)
@@ -31,10 +31,12 @@ class Cost:
         terms: quadratic forms g. Where the gain is 0, g is a cost. Where it is negative, g > 0 is
             a failure and costs -gain softplus(g). Otherwise it is a goal, worth gain sigmoid(g).
         walls: bounds on the state, each costing its stiffness times the squared excess. The first
-            stands about the data. A second stands at the limits, unless each step is given its own.
+            stands about the data. The others can be given for each step: at the limits, if there
+            are any, and then at the end stops. One with both sides in one place is a setpoint.
         unit: the range of the cost over the task, which sets the optimiser's scale.
         wall_width: how far inside a step's bounds the second wall begins.
         own: a term of the user's, which serves the torch back end alone.
+        goal: the squared distance d from a goal, which costs `attraction` log(1 + d).
     """
 
     encoding: Encoding
@@ -47,18 +49,21 @@ class Cost:
     unit: float
     wall_width: Float[Tensor, "dim"] | float = 0.0
     own: StateCost | None = None
+    goal: Expansion | None = None
+    attraction: float = 0.0
 
     @property
     def limits(self) -> Float[Tensor, "wall side=2 dim"]:
         return self.walls[:, 1:].transpose(0, 1)
 
     def excess(
-        self, states: States, limits: Float[Tensor, "side=2 point dim"] | None = None
+        self, states: States, limits: Float[Tensor, "side=2 point wall dim"] | None = None
     ) -> Float[Tensor, "point wall dim"]:
-        excess = states[:, None] - states[:, None].clamp(*self.walls)
-        if limits is not None and len(self.limits):
-            excess = torch.stack([excess[:, 0], states - states.clamp(*limits)], 1)
-        return excess
+        walls = self.walls[:, None].expand(-1, len(states), -1, -1)
+        if limits is not None:
+            walls = torch.cat([walls[:, :, :1], limits], 2)
+        excess = states[:, None] - states[:, None].clamp(*walls)
+        return wrap_axes(excess, self.encoding.space.angles).where(walls[0] == walls[1], excess)
 
     def __call__(
         self, states: States, relaxed: Controls, walls: bool = True, limits: Tensor | None = None
@@ -70,6 +75,8 @@ class Cost:
         g, gains = self.terms(inputs), self.gains
         terms = g.where(gains == 0, -gains * softplus(g).where(gains < 0, g.sigmoid()))
         cost = terms.sum(1) - reward.clamp(max=self.cap)
+        if self.goal is not None:
+            cost = cost + self.attraction * self.goal(inputs)[:, 0].log1p()
         if self.own is not None:
             cost = cost + self.own(states, relaxed)
         if walls:
@@ -100,6 +107,11 @@ class Cost:
         forms = torch.cat([own.forms, term.rescaled(own.mean, own.scale).forms])
         gains = torch.cat([self.gains, self.gains.new_tensor([gain])])
         return replace(self, terms=Expansion.quadratic(own.mean, own.scale, forms), gains=gains)
+
+    def towards(self, goal: QuadraticReward, attraction: float) -> "Cost":
+        near = _as_expansion(goal, self.encoding, torch.stack([self.terms.mean, self.terms.scale]))
+        assert isinstance(near, Expansion)
+        return replace(self, goal=replace(near, forms=-near.forms), attraction=attraction)
 
     def within(self, low: Tensor, high: Tensor, depth: Float[Tensor, "dim"]) -> "Cost":
         """With walls that cost a `unit` at this `depth` beyond them."""

@@ -10,7 +10,7 @@ from torchkrl.models.expansion import change_of
 from torchkrl.models.gp_law import GPLaw
 from torchkrl.planners.trajectory import numba_ilqr as ilqr
 from torchkrl.planners.trajectory import problem as constants
-from torchkrl.planners.trajectory.problem import Bounds, Plan, Problem
+from torchkrl.planners.trajectory.problem import Conditions, Plan, Problem
 from torchkrl.spaces import as_array, embedded_dims
 
 
@@ -35,7 +35,7 @@ class Compiled:
         functions = [ilqr.STRAIGHT] * (space.size - angles) + [ilqr.COSINE] * angles
         functions += [ilqr.SINE] * angles + [ilqr.STRAIGHT] * (size - space.size)
         search = [constants.DAMPING, constants.EASING, constants.STIFFENING, constants.CONVERGED]
-        self.problem = problem
+        self.problem, reward = problem, cost.reward.forms.sum(0, keepdim=True)
         self.arrays = ilqr.Arrays(
             np.array([*embedded_dims(space.size, space.angles), *range(space.size, size)]),
             np.array(functions),
@@ -49,7 +49,10 @@ class Compiled:
             _gaussians(dynamics),
             as_array(torch.cat([dynamics.forms[:, 0, :1], 2 * dynamics.forms[:, 0, 1:]], 1)),
             _gaussians(cost.reward),
-            as_array(torch.cat([cost.reward.forms.sum(0, keepdim=True), frame.forms])),
+            as_array(
+                torch.cat([reward, cost.goal.forms if cost.goal else 0 * reward, frame.forms])
+            ),
+            float(cost.attraction),
             as_array(cost.gains),
             as_array(cost.walls),
             as_array(cost.stiffness),
@@ -61,18 +64,18 @@ class Compiled:
         )
 
     def __call__(
-        self, starts: States, plan: Plan, iterations: int, bounds: Bounds | None = None
+        self, starts: States, plan: Plan, iterations: int, given: Conditions | None = None
     ) -> tuple[Plan, Numbers]:
         p, dims = self.arrays, starts.shape[1]
         inputs, size = len(p.sources), len(p.sizes)
         centres = max(p.dynamics.centres.shape[1], p.reward.centres.shape[1])
         shapes = (inputs + 3, inputs, centres, centres, inputs, inputs, (inputs, inputs))
-        work = ilqr.Work(*map(np.zeros, (*shapes, size, size, dims)))
+        work = ilqr.Work(*map(np.zeros, (*shapes, size, size, dims, dims)))
         paths = torch.cat([plan.states, plan.actions, plan.states[..., :1]], 2).contiguous()
         gains, weights = as_array(plan.gains), self.problem.weights(paths.shape[1]).numpy()
-        limits = as_array(self.problem.fixed_limits(len(starts)) if bounds is None else bounds)
+        bounds, loads = map(as_array, given or self.problem.usual_conditions(len(starts)))
         costs = ilqr.optimise(
-            p, as_array(starts), limits, paths.numpy(), gains, weights, iterations, work
+            p, as_array(starts), bounds, loads, paths.numpy(), gains, weights, iterations, work
         )
         improved = Plan(paths[..., :dims], paths[..., dims:-1], torch.from_numpy(gains))
         return improved, torch.from_numpy(costs)

@@ -47,7 +47,8 @@ class Arrays(NamedTuple):
     dynamics: Gaussians
     trend: Array
     reward: Gaussians
-    forms: Array  # The reward's, and then the cost's terms.
+    forms: Array  # The reward's, the goal's, and then the cost's terms.
+    attraction: float
     gains: Array
     walls: Array
     stiffness: Array
@@ -72,6 +73,7 @@ class Work(NamedTuple):
     point: Array
     middle: Array
     change: Array
+    load: Array
 
 
 @leaf
@@ -133,7 +135,7 @@ def _change(p: Arrays, point: Array, w: Work, jacobian: Array) -> None:
     for dim in range(len(p.angles)):
         varies = p.dynamics.weights[dim, 0] != 0
         local = _gaussians(p.dynamics, dim, w.z, w.terms) if varies else 0.0
-        w.change[dim] = local + p.trend[dim, 0]
+        w.change[dim] = local + p.trend[dim, 0] + w.load[dim]
         for i in range(len(p.sources)):
             w.change[dim] += p.trend[dim, i + 1] * w.z[i]
         if len(jacobian):
@@ -217,8 +219,12 @@ def _cost(p: Arrays, w: Work, derive: int) -> tuple[float, bool]:
     if derive and reward > p.cap:
         w.total_slope[:], w.curvature[:, :] = 0, 0
     cost = -min(reward, p.cap)
+    distance = 1 + _form(p.forms[1], w)
+    cost += p.attraction * math.log(distance)
+    if derive:
+        _add_term(p.forms[1], p.attraction / distance, -p.attraction / distance**2, w)
     for term in range(len(p.gains)):
-        g, gain = _form(p.forms[term + 1], w), p.gains[term]
+        g, gain = _form(p.forms[term + 2], w), p.gains[term]
         chance = 1 / (1 + math.exp(-g))
         value, first, second = g, 1.0, 0.0
         if gain < 0:
@@ -229,14 +235,16 @@ def _cost(p: Arrays, w: Work, derive: int) -> tuple[float, bool]:
             second, arrived = first * (1 - 2 * chance), arrived or g > 0
         cost += value
         if derive:
-            _add_term(p.forms[term + 1], first, second, w)
+            _add_term(p.forms[term + 2], first, second, w)
     return cost, arrived
 
 
 @leaf
 def _excess(p: Arrays, limits: Array, time: int, wall: int, dim: int, value: float) -> float:
     if wall:
-        return value - min(max(value, limits[0, time, dim]), limits[1, time, dim])
+        low, high = limits[0, time, wall - 1, dim], limits[1, time, wall - 1, dim]
+        excess = value - min(max(value, low), high)
+        return _wrap(excess) if p.angles[dim] and low == high else excess
     return value - min(max(value, p.walls[0, wall, dim]), p.walls[1, wall, dim])
 
 
@@ -448,6 +456,7 @@ def optimise(
     p: Arrays,
     starts: Array,
     bounds: Array,
+    loads: Array,
     paths: Array,
     gains: Array,
     discounts: Array,
@@ -462,6 +471,8 @@ def optimise(
     for index in range(len(starts)):
         start, path, gain, damping = starts[index], paths[index], gains[index], first_damping
         limits = bounds[index]
+        for dim in range(dims):
+            w.load[dim] = loads[index, dim]
         costs[index] = _follow(p, start, limits, path, gain, discounts, tried, w)
         _copy(path, tried)
         for _ in range(iterations if costs[index] < hopeless else 0):

@@ -9,15 +9,15 @@ from functools import cached_property, partial
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
-from torch.nn.functional import pad
 
 from torchkrl.components import is_built_in
 from torchkrl.dynamics import Controls, Numbers, States
 from torchkrl.gp.expansion import Expansion
+from torchkrl.models.kalman import Filtered
 from torchkrl.models.learned import LearnedDynamics
 from torchkrl.planners.base import MDP, Planner, PlannerState
 from torchkrl.planners.trajectory import torch_backend
-from torchkrl.planners.trajectory.problem import HOPELESS, Bounds, Plan, Problem
+from torchkrl.planners.trajectory.problem import HOPELESS, Conditions, Load, Plan, Problem
 from torchkrl.planners.trajectory.tightening import tightened
 from torchkrl.records import record
 from torchkrl.spaces import Space
@@ -84,8 +84,13 @@ class TrajectoryPlanner(Planner):
     def repeat(self) -> int:
         return self.problem.repeat
 
+    @property
+    def look_ahead(self) -> int:
+        """The plant's steps in a plan."""
+        return self.problem.horizon * self.repeat
+
     @cached_property
-    def _backend(self) -> Callable[[States, Plan, int, Bounds], Scored]:
+    def _backend(self) -> Callable[[States, Plan, int, Conditions], Scored]:
         problem = self.problem
         if not (self.points.is_cpu and _is_compilable(problem)):
             return partial(torch_backend.optimise, problem)
@@ -122,34 +127,47 @@ class TrajectoryPlanner(Planner):
         return Plan(path, actions, path.new_zeros(*actions.shape, states.shape[1]))
 
     def _improve(
-        self, states: States, bounds: Bounds, plan: Plan, iterations: int, deadline: float
+        self, states: States, given: Conditions, plan: Plan, iterations: int, deadline: float
     ) -> Scored:
         if deadline == math.inf:
-            return self._backend(states, plan, iterations, bounds)
+            return self._backend(states, plan, iterations, given)
         scored, took = None, 0.0
         while iterations and (scored is None or time.perf_counter() + took < deadline):
             started = time.perf_counter()
             scored = self._backend(
-                states, scored[0] if scored else plan, int(started < deadline), bounds
+                states, scored[0] if scored else plan, int(started < deadline), given
             )
             iterations, took = iterations - 1, time.perf_counter() - started
-        return scored or self._backend(states, plan, 0, bounds)
+        return scored or self._backend(states, plan, 0, given)
 
-    def _regulated(self, states: States, bounds: Bounds, deadline: float) -> Scored:
-        shape = len(states), self.problem.horizon
-        plan = Plan(*(part.expand(*shape, *part.shape) for part in self.regulator))
-        return self._improve(states, bounds, plan, RIVAL_ITERATIONS, deadline)
+    def _rests(self, given: Conditions) -> Float[Tensor, "point step dim"]:
+        """Where the regulator would hold the plant."""
+        return self.regulator[0].expand(len(given.load), self.problem.horizon, -1)
 
-    def _sampled(self, states: States, bounds: Bounds, sets: Tensor, deadline: float) -> Scored:
-        starts = states.repeat_interleave(RIVALS, 0)
-        tried = self._open_loop(starts, self._sequences[sets % RIVAL_SETS].flatten(0, 1))
-        plans, costs = self._backend(starts, tried, 0, bounds.repeat_interleave(RIVALS, 0))
-        rows = costs.view(-1, RIVALS).argmin(1)
-        rows += RIVALS * torch.arange(len(states), device=rows.device)
+    def _best_of(self, states: States, given: Conditions, tried: Plan, deadline: float) -> Scored:
+        """The cheapest of each state's plans, improved."""
+        each = len(tried.states) // len(states)
+        plans, costs = self._backend(
+            states.repeat_interleave(each, 0), tried, 0, given.repeated(each)
+        )
+        rows = costs.view(-1, each).argmin(1)
+        rows += each * torch.arange(len(states), device=rows.device)
         best = Plan(*(part[rows] for part in plans))
-        return self._improve(states, bounds, best, RIVAL_ITERATIONS, deadline)
+        return self._improve(states, given, best, RIVAL_ITERATIONS, deadline)
 
-    def _with_allowed_action(self, states: States, bounds: Bounds, plan: Plan) -> Plan:
+    def _regulated(self, states: States, given: Conditions, deadline: float) -> Scored:
+        _, action, *laws = self.regulator
+        rests = self._rests(given).repeat_interleave(len(laws), 0)
+        gains = torch.stack(laws)[:, None].repeat(len(states), rests.shape[1], 1, 1)
+        tried = Plan(rests, action.expand(*rests.shape[:2], -1), gains)
+        return self._best_of(states, given, tried, deadline)
+
+    def _sampled(self, states: States, given: Conditions, sets: Tensor, deadline: float) -> Scored:
+        actions = self._sequences[sets % RIVAL_SETS].flatten(0, 1)
+        tried = self._open_loop(states.repeat_interleave(RIVALS, 0), actions)
+        return self._best_of(states, given, tried, deadline)
+
+    def _with_allowed_action(self, states: States, given: Conditions, plan: Plan) -> Plan:
         """With the first action rounded to the side that the rest of the plan recovers from best.
 
         A plan often rides a limit, where an error to one side is harmless and to the other fatal.
@@ -160,8 +178,8 @@ class TrajectoryPlanner(Planner):
         nearest = options[ranks[:, :2].expand(-1, 2)]
         tried = Plan(*(part.repeat_interleave(2, 0) for part in plan))
         tried.actions[:, 0], tried.gains[:, 0] = nearest.flatten(0, 1), 0.0
-        starts, bounds = states.repeat_interleave(2, 0), bounds.repeat_interleave(2, 0)
-        costs = self._backend(starts, tried, 0, bounds)[1].view(-1, 2)
+        starts, given = states.repeat_interleave(2, 0), given.repeated(2)
+        costs = self._backend(starts, tried, 0, given)[1].view(-1, 2)
         first = nearest.take_along_dim(costs.argmin(1)[:, None, None], 1)
         return plan._replace(actions=torch.cat([first, plan.actions[:, 1:]], 1))
 
@@ -172,43 +190,53 @@ class TrajectoryPlanner(Planner):
         parts = state[:, COUNTS : COUNTS + sum(sizes)].split(sizes, 1)
         return Plan(*(part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True)))
 
-    def initial_state(self, states: States) -> PlannerState:
+    @cached_property
+    def plan_size(self) -> int:
+        """The entries of the state that hold the counts and the plan."""
         dims, count = self.box.size, len(self.problem.bounds[0])
-        return states.new_zeros(
-            len(states), COUNTS + self.problem.horizon * (dims + count + dims * count)
-        )
+        return COUNTS + self.problem.horizon * (dims + count + dims * count)
 
-    def _bounds(self, states: States, kept: Plan, fresh: Bool[Tensor, "point"]) -> Bounds:
-        """The limits along the last plan. An episode's first has none, and stays where it is."""
-        if (limits := self.mdp.objective.limits) is None:
-            return self.problem.fixed_limits(len(states))
-        path = states[:, None].where(fresh[:, None, None], kept.states)
-        actions = (
-            sum(self.problem.bounds, 0 * kept.actions)
-            .div(2)
-            .where(fresh[:, None, None], kept.actions)
-        )
-        return tightened(self.problem, limits, Plan(path, actions, kept.gains))
+    def initial_state(self, states: States) -> PlannerState:
+        return states.new_zeros(len(states), self.plan_size)
 
-    def _decide(self, states: States, state: PlannerState) -> tuple[PlannerState, Numbers]:
+    def _conditions(
+        self, states: States, state: PlannerState, load: Load, kept: Plan
+    ) -> Conditions:
+        """Limits are tightened along the last plan. An episode's first stays where it is."""
+        bounds, none = self.problem.usual_conditions(len(states))
+        if (limits := self.mdp.objective.limits) is not None:
+            fresh = state[:, 0] == 0
+            path = states[:, None].where(fresh[:, None, None], kept.states)
+            middle = sum(self.problem.bounds, 0 * kept.actions) / 2
+            plan = Plan(path, middle.where(fresh[:, None, None], kept.actions), kept.gains)
+            bounds = bounds.clone()
+            bounds[..., 0, :] = tightened(self.problem, limits, plan)
+        return Conditions(bounds, none + load)
+
+    def _decide(
+        self, states: States, state: PlannerState, load: Load = 0.0
+    ) -> tuple[PlannerState, Numbers]:
         """The state with a new plan, and that plan's cost."""
         problem, (age, wait, left, tries) = self.problem, state[:, :COUNTS].unbind(1)
         deadline = time.perf_counter() + self.seconds if self.seconds else math.inf
         kept, fresh = _extended(self.plan_in(state), 1, problem.horizon), age == 0
-        bounds = self._bounds(states, kept, fresh)
+        given = self._conditions(states, state, load, kept)
         plan, costs = self._improve(
-            states, bounds, kept, 0 if fresh.all() else WARM_ITERATIONS, deadline
+            states, given, kept, 0 if fresh.all() else WARM_ITERATIONS, deadline
         )
         before = costs = costs.masked_fill(fresh, HOPELESS)
         close = GOOD_ENOUGH * problem.cost.unit
         enough = (self.best + close) * problem.weights(problem.horizon).sum()
         due, lost = (left <= 0) & (costs > enough), costs >= HOPELESS
         for which, rival in (
-            (tries % 3 == 2, lambda rows: self._regulated(states[rows], bounds[rows], deadline)),
+            (
+                tries % 3 == 2,
+                lambda rows: self._regulated(states[rows], given.rows(rows), deadline),
+            ),
             (
                 tries % 3 < 2,
                 lambda rows: self._sampled(
-                    states[rows], bounds[rows], tries[rows].long(), deadline
+                    states[rows], given.rows(rows), tries[rows].long(), deadline
                 ),
             ),
         ):
@@ -221,18 +249,28 @@ class TrajectoryPlanner(Planner):
                 plan = Plan(*(a.index_put((rows,), b) for a, b in zip(plan, better, strict=True)))
                 costs = costs.index_put((rows,), lower)
         if problem.cost.encoding.actions.choices is not None:
-            plan = self._with_allowed_action(states, bounds, plan)
+            plan = self._with_allowed_action(states, given, plan)
         longer = (
             (wait + 1).clamp(max=LONGEST_WAIT).masked_fill(costs < before - close, SHORTEST_WAIT)
         )
         counts = age, longer.where(due, wait), longer.where(due, left) - 1, tries + due
         flat = torch.cat([torch.stack(counts, 1), *(part.flatten(1) for part in plan)], 1)
-        return pad(flat.nan_to_num(0, 0, 0), (0, state.shape[1] - flat.shape[1])), costs
+        return torch.cat([flat.nan_to_num(0, 0, 0), state[:, self.plan_size :]], 1), costs
 
-    def act(self, states: States, state: PlannerState) -> tuple[Controls, PlannerState]:
+    def decide(self, filtered: Filtered, state: PlannerState) -> tuple[Controls, PlannerState]:
+        model = self.mdp.dynamics
+        assert isinstance(model, LearnedDynamics)
+        effects, state = self.act(filtered.states, state, model.on_states(filtered.load))
+        return model.actions_for(effects), state
+
+    def act(
+        self, states: States, state: PlannerState, load: States | None = None
+    ) -> tuple[Controls, PlannerState]:
         state, rows = state.clone(), (state[:, 0] % self.repeat == 0).nonzero()[:, 0]
         if len(rows):
-            state[rows] = self._decide(self.clamped(states[rows]), state[rows])[0]
+            state[rows] = self._decide(
+                self.clamped(states[rows]), state[rows], 0.0 if load is None else load[rows]
+            )[0]
         state[:, 0] += 1
         return self.problem.cost.encoding.nearest_action(self.plan_in(state).actions[:, 0]), state
 

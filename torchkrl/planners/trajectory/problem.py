@@ -28,8 +28,20 @@ CONVERGED = 1e-4
 # The cost of a plan that leaves the numbers.
 HOPELESS = 1e300
 
+Load = Float[Tensor, "point dim"] | float
 
-Bounds = Float[Tensor, "point side=2 step dim"]
+
+class Conditions(NamedTuple):
+    """What differs between decisions: the cost's walls after the first, and a load in each step."""
+
+    bounds: Float[Tensor, "point side=2 step wall dim"]
+    load: Float[Tensor, "point dim"]
+
+    def rows(self, which: Tensor) -> "Conditions":
+        return Conditions(*(part[which] for part in self))
+
+    def repeated(self, times: int) -> "Conditions":
+        return Conditions(*(part.repeat_interleave(times, 0) for part in self))
 
 
 class Plan(NamedTuple):
@@ -71,21 +83,19 @@ class Problem:
         """What the damping multiplies. On the state, it makes gains that hold an unstable plant."""
         return self.cost.unit / self.sizes.square()
 
-    def fixed_limits(self, points: int) -> Bounds:
-        """Those of the cost, at every step."""
-        limits, far = self.cost.limits, torch.full_like(self.spread, torch.inf)
-        sides = limits[0] if len(limits) else torch.stack([-far, far])
-        return sides[:, None].expand(points, -1, self.horizon, -1)
+    def usual_conditions(self, points: int) -> Conditions:
+        """The cost's own walls at every step, and no load."""
+        bounds = self.cost.walls[:, None, 1:].expand(points, -1, self.horizon, -1, -1)
+        return Conditions(bounds, self.spread.new_zeros(points, len(self.spread)))
 
     def weights(self, steps: int) -> Float[Tensor, "step"]:
         weights = self.gamma ** torch.arange(steps, device=self.spread.device).double()
         weights[-1] *= TAIL
         return weights
 
-    def _change(self, states: States, relaxed: Controls) -> States:
-        return wrap_axes(
-            self.dynamics.move(states, relaxed) - states, self.cost.encoding.space.angles
-        )
+    def _change(self, states: States, relaxed: Controls, load: Load) -> States:
+        moved = self.dynamics.move(states, relaxed)
+        return wrap_axes(moved - states, self.cost.encoding.space.angles) + load
 
     @property
     def strides(self) -> tuple[int, int]:
@@ -93,30 +103,34 @@ class Problem:
         remembers = isinstance(self.dynamics, LearnedDynamics) and self.dynamics.needs_filter
         return (self.repeat, 1) if remembers else (1, self.repeat)
 
-    def _midpoint(self, states: States, relaxed: Controls) -> States:
+    def _midpoint(self, states: States, relaxed: Controls, load: Load) -> States:
         """Halfway through a stride. The change there stands for all its repeats."""
         if (repeat := self.strides[1]) == 1:
             return states
-        return states + (repeat - 1) / 2 * self._change(states, relaxed)
+        return states + (repeat - 1) / 2 * self._change(states, relaxed, load)
 
-    def _stride(self, states: States, relaxed: Controls) -> States:
-        change = self._change(self._midpoint(states, relaxed), relaxed)
+    def _stride(self, states: States, relaxed: Controls, load: Load) -> States:
+        change = self._change(self._midpoint(states, relaxed, load), relaxed, load)
         return self.cost.encoding.space.clamped(states + self.strides[1] * change)
 
-    def move(self, states: States, relaxed: Controls) -> States:
+    def move(self, states: States, relaxed: Controls, load: Load = 0.0) -> States:
         for _ in range(self.strides[0]):
-            states = self._stride(states, relaxed)
+            states = self._stride(states, relaxed, load)
         return states
 
-    def linearise(self, states: States, relaxed: Controls) -> Float[Tensor, "point dim both"]:
+    def linearise(
+        self, states: States, relaxed: Controls, load: Load = 0.0
+    ) -> Float[Tensor, "point dim both"]:
         """[A B] of `move`, with the derivatives at a midpoint standing for its whole stride."""
         dims, (strides, repeat), sizes = states.shape[1], self.strides, self.sizes
         total = identity = torch.eye(dims, len(sizes), dtype=sizes.dtype, device=sizes.device)
         low, high = self.cost.encoding.space.bounds(sizes.device)
         for _ in range(strides):
-            change = self.dynamics.linearise(self._midpoint(states, relaxed), relaxed) - identity
+            change = (
+                self.dynamics.linearise(self._midpoint(states, relaxed, load), relaxed) - identity
+            )
             moves = repeat * change + repeat * (repeat - 1) / 2 * change[..., :dims] @ change
-            states = self._stride(states, relaxed)
+            states = self._stride(states, relaxed, load)
             total = total + moves[..., :dims] @ (total - identity) + moves
             total = total * ((low < states) & (states < high))[..., None]
         return total

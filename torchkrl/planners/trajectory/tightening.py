@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from torchkrl.models.learned import LearnedDynamics
 from torchkrl.objectives.limits import DEVIATIONS, Limits
-from torchkrl.planners.trajectory.problem import Bounds, Plan, Problem
+from torchkrl.planners.trajectory.problem import Plan, Problem
 
 
 def variance_along(problem: Problem, plan: Plan) -> Float[Tensor, "point step dim"]:
@@ -28,7 +28,9 @@ def variance_along(problem: Problem, plan: Plan) -> Float[Tensor, "point step di
     return torch.stack(covariances, 1).diagonal(0, 2, 3)
 
 
-def tightened(problem: Problem, limits: Limits, plan: Plan) -> Bounds:
+def tightened(
+    problem: Problem, limits: Limits, plan: Plan
+) -> Float[Tensor, "point side=2 step dim"]:
     """Where the walls begin at each step: a margin inside the limits, and then their own width."""
     size = limits.low.shape[1]
     margins = (DEVIATIONS * variance_along(problem, plan).sqrt()).nan_to_num(math.inf)

@@ -1,5 +1,7 @@
 """Iterative LQR on a batch of tensors: the reference, for any dynamics and any device."""
 
+from functools import partial
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -14,7 +16,7 @@ from torchkrl.planners.trajectory.problem import (
     HOPELESS,
     STEP_LENGTHS,
     STIFFENING,
-    Bounds,
+    Conditions,
     Plan,
     Problem,
 )
@@ -24,14 +26,14 @@ Weights = Float[Tensor, "point step"]
 
 
 def optimise(
-    problem: Problem, starts: States, plan: Plan, iterations: int, bounds: Bounds | None = None
+    problem: Problem, starts: States, plan: Plan, iterations: int, given: Conditions | None = None
 ) -> tuple[Plan, Numbers]:
     """Follow `plan` from `starts`, improve it, and return it with its cost."""
-    limits = None if bounds is None else bounds.transpose(0, 1).flatten(1, 2)
-    plan, weights, costs = _follow(problem, starts, plan, limits)
+    given = given or problem.usual_conditions(len(starts))
+    plan, weights, costs = _follow(problem, starts, plan, given)
     damping, going = torch.full_like(costs, DAMPING), costs < HOPELESS
     for _ in range(iterations):
-        steps, gains, promised = _backward(problem, plan, weights, damping, limits)
+        steps, gains, promised = _backward(problem, plan, weights, damping, given)
         old = Plan(plan.states, plan.actions, gains.where(going[:, None, None, None], plan.gains))
         going = going & (promised > CONVERGED * problem.cost.unit)
         plan, searching, factor = old, going, torch.full_like(costs, STIFFENING)
@@ -39,7 +41,7 @@ def optimise(
             if not searching.any():
                 break
             tried = _follow(
-                problem, starts, old._replace(actions=old.actions + length * steps), limits
+                problem, starts, old._replace(actions=old.actions + length * steps), given
             )
             better = searching & (tried[2] < costs)
             *parts, weights, costs = (
@@ -55,7 +57,7 @@ def optimise(
 
 
 def _follow(
-    problem: Problem, starts: States, plan: Plan, limits: Tensor | None
+    problem: Problem, starts: States, plan: Plan, given: Conditions
 ) -> tuple[Plan, Weights, Numbers]:
     """A step that reaches a goal takes on the weight of all later ones."""
     count, steps = plan.actions.shape[:2]
@@ -65,8 +67,9 @@ def _follow(
         correction = (plan.gains[:, time] @ error[..., None])[..., 0]
         return (plan.actions[:, time] + correction).clamp(*problem.bounds)
 
-    path = rollout(problem.move, law, starts, steps)
+    path = rollout(partial(problem.move, load=given.load), law, starts, steps)
     states, actions = path.states[:-1].transpose(0, 1), path.actions.transpose(0, 1)
+    limits = given.bounds.transpose(0, 1).flatten(1, 2)
     each = problem.cost(states.flatten(0, 1), actions.flatten(0, 1), limits=limits)
     costs, arrived = (part.view(count, steps) for part in each)
     arrived[:, 0] = False  # The episode goes on, so the present state is no goal.
@@ -78,12 +81,16 @@ def _follow(
 
 
 def _backward(
-    problem: Problem, plan: Plan, weights: Weights, damping: Numbers, limits: Tensor | None
+    problem: Problem, plan: Plan, weights: Weights, damping: Numbers, given: Conditions
 ) -> tuple[Tensor, Tensor, Numbers]:
     """The Riccati recursion: each action's step, its gains, and the saving that they promise."""
     (count, steps, dims), sizes = plan.states.shape, problem.sizes
     states, actions = plan.states.flatten(0, 1), plan.actions.flatten(0, 1)
-    moves = problem.linearise(states, actions).unflatten(0, (count, steps))
+    limits, load = (
+        given.bounds.transpose(0, 1).flatten(1, 2),
+        given.load.repeat_interleave(steps, 0),
+    )
+    moves = problem.linearise(states, actions, load).unflatten(0, (count, steps))
 
     def slope(points: Tensor) -> Tensor:
         cost = problem.cost(points[:, :dims], points[:, dims:], walls=False)[0]

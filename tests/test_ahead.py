@@ -366,7 +366,7 @@ def test_the_demands_rank_with_no_weights(valves, given, rest):
     "settings",
     [
         {"band": {"T": [20, 24]}, "prices": {"kW": 1}},
-        {"setpoint": [18], "limits": {"T": [20, None]}},
+        pytest.param({"setpoint": [18], "limits": {"T": [20, None]}}, marks=pytest.mark.slow),
     ],
 )
 def test_a_relays_ripple_stays_inside_a_band_or_a_limit(settings, tmp_path, few_trials):

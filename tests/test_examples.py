@@ -26,9 +26,8 @@ def test_own_parts_learn_from_python(capsys):
     assert min(returns) > 17  # Standing still earns 10.
 
 
-@pytest.mark.parametrize(
-    "choice", [pytest.param("kernel=laplace", marks=pytest.mark.slow), "learner=table_q"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("choice", ["kernel=laplace", "learner=table_q"])
 def test_own_parts_work_from_their_configs_and_checkpoints(choice, cli, python, tmp_path):
     sys.modules.pop("parts", None)  # Imported anew, its classes replace those of a script.
     shutil.copytree(EXAMPLES, tmp_path, dirs_exist_ok=True)

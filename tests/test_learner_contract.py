@@ -97,8 +97,14 @@ def test_the_summary_and_evaluate_agree(trained):
 # Tracing and drawing take long, so the quick tests do them for a TD learner and a GP learner.
 TRACED = ("kernel_td", "gp_online")
 EXPORTABLE = [name for name in CASES if name != "gp_mpc"]
+
+
+def is_quick(name, kind):
+    return kind == "c" or (name in TRACED and (name, kind) != ("gp_online", "onnx"))
+
+
 EXPORTS = [
-    pytest.param(name, kind, marks=[] if kind == "c" or name in TRACED else pytest.mark.slow)
+    pytest.param(name, kind, marks=[] if is_quick(name, kind) else pytest.mark.slow)
     for name in EXPORTABLE
     for kind in RUNNERS
 ]

@@ -229,6 +229,7 @@ def test_the_doubt_about_timing_is_the_scatter_of_its_best_estimate(trained):
         assert float(timing_doubt(rest, actions)) == pytest.approx(scatter, rel=0.25)
 
 
+@pytest.mark.slow
 def test_what_the_noises_add_to_each_reading_is_what_a_simulation_shows(trained):
     model = trained("coupled", 1)[2].learner.agents[0].planner.model
     squares = model.typical_change.square()

@@ -54,6 +54,11 @@ class Transitions(NamedTuple):
         return torch.cat([self.states, self.next_states])
 
     @property
+    def starts(self) -> Float[Tensor, "point dim"]:
+        """One replica's states where an episode begins, or goes on after a gap."""
+        return self.states[~self.continues.roll(1)]
+
+    @property
     def continues(self) -> Bool[Tensor, "replica step"]:
         """Whether the next row is the next step of the same episode."""
         follows = torch.cat([self.valid[..., 1:], torch.zeros_like(self.valid[..., :1])], -1)

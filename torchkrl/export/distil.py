@@ -79,7 +79,7 @@ class Student(NamedTuple):
 
 
 def _episode_starts(data: Transitions, number: int, count: int) -> States:
-    firsts = data.states[~data.continues.roll(1)]
+    firsts = data.starts
     return firsts[(torch.arange(count) + number * count) % len(firsts)]
 
 

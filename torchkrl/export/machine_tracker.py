@@ -37,7 +37,7 @@ def swap_in_tracker(learner: GPMPC, replica: int) -> None:
 
     if tracker is not None:
         starts, steps = (
-            data.states[~data.continues.roll(1)][:MOST_TRIALS],
+            data.starts[:MOST_TRIALS],
             2 * effort().imagined_steps,
         )
         path, _ = Rehearsal.of(home, data).run(drive, starts, steps * home.repeat)

@@ -5,6 +5,7 @@ import math
 from torchkrl.envs import Task, Transitions
 from torchkrl.models.kinematics import is_underactuated, speeds
 from torchkrl.models.observer import Observer
+from torchkrl.objectives.limits import Limits
 
 # An angle as a cosine and a sine, with its speed.
 FEWEST_READINGS = 3
@@ -27,17 +28,9 @@ def is_machine(task: Task, data: Transitions) -> bool:
     if len(data.states) < 2 * task.observations.size:
         return False
     observer, outputs = Observer.of(task, data), set(task.tracking.outputs)
-    limited = (
-        set()
-        if task.limits is None
-        else {
-            dim
-            for dim, ends in enumerate(zip(task.limits.low, task.limits.high, strict=True))
-            if any(map(math.isfinite, ends))
-        }
-    )
+    limited = Limits.of(task.limits, task.observations.size, "cpu").limited
     # A cosine or a sine alone is a setpoint or a limit for the tracker only.
-    if any(len(outputs & set(pair)) == 1 or limited & set(pair) for pair in observer.pairs):
+    if any(len(outputs & set(pair)) == 1 or limited[list(pair)].any() for pair in observer.pairs):
         return False
     space, data = observer.space, observer.transitions(data)
     turning = set(range(len(observer.singles), space.size)) & speeds(space, data).keys()

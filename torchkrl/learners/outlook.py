@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxtyping import Float
-from scipy.stats import t as student
+from scipy.special import stdtrit
 from torch import Tensor
 
 from torchkrl.envs import Transitions
@@ -26,7 +26,7 @@ def predicted_return(
     """With the 95% range of one episode, from the starts, the dynamics and the reward's doubt."""
     returns, count = total(path.rewards, steps), path.rewards.shape[1]
     spread = (returns.var() * (1 + 1 / count) + total(doubt, steps).mean().square()).sqrt()
-    mean, reach = float(returns.mean()), float(student.ppf(0.975, count - 1) * spread)
+    mean, reach = float(returns.mean()), float(stdtrit(count - 1, 0.975) * spread)
     ends = {"": mean, "_low": mean - reach, "_high": mean + reach, "_steps": steps}
     return {f"predicted_return{key}": value for key, value in ends.items()}
 

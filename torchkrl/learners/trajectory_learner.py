@@ -116,7 +116,7 @@ class TrajectoryLearner(MachineModelLearner):
         """A log's policy may be asked to start anywhere in it."""
         assert isinstance(mdp.dynamics, LearnedDynamics)
         every = without_outliers(self.data.replica(replica))  # `data` has gaps that are no starts.
-        firsts = mdp.dynamics.at_rest(observer.states(every.states[~every.continues.roll(1)]))
+        firsts = mdp.dynamics.at_rest(observer.states(every.starts))
         starts = data.states if self.task.logged else firsts
         repeat, horizon = (x if isinstance(x, int) else None for x in (self.repeat, self.horizon))
         return Tuner(mdp, data, starts, self.episode_steps, repeat, horizon, self.action_seconds)
@@ -217,8 +217,9 @@ class TrajectoryLearner(MachineModelLearner):
         found = report(agent, self.task, every, held, self.fresh_model, usable, path)
         if self.task.tracking:
             return found._replace(predictions={})
-        said = outlook.shortfalls(path, every, planner.look_ahead) * (not self.task.logged)
+        said = []
         if not self.task.logged:
+            said += outlook.shortfalls(path, every, planner.look_ahead)
             said += outlook.never_reached(self._goals(0, world.mdp, data).likely, data)
         predictions = found.predictions | outlook.predicted_return(path, doubt, episode)
         return found._replace(predictions=predictions, warnings=found.warnings + said)

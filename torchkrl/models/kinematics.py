@@ -29,6 +29,10 @@ def speeds(space: Space, data: Transitions) -> dict[int, tuple[int, float]]:
     return found
 
 
+def speed_dims(space: Space, data: Transitions) -> list[int]:
+    return [speed for speed, _ in speeds(space, data).values()]
+
+
 def is_underactuated(space: Space, data: Transitions) -> bool:
     """Whether it has more positions with speeds than actions, and is no tame linear plant."""
     if len(speeds(space, data)) <= data.actions.shape[1]:

@@ -18,7 +18,7 @@ from torchkrl.envs import Transitions
 from torchkrl.envs.rewards import QuadraticReward
 from torchkrl.gp.minimise import minimise
 from torchkrl.gp.subsets import informative_rows
-from torchkrl.models.kinematics import speeds
+from torchkrl.models.kinematics import speed_dims
 from torchkrl.spaces import Space, varying, wrap_axes
 from torchkrl.streams import Streams
 
@@ -130,8 +130,8 @@ def _prior_draws(
 
 def infer_goals(space: Space, data: Transitions, worth: Numbers, streams: Streams) -> Goals:
     """`worth` ranks the rows. The draw is a fit under a prior whose mean is drawn at random."""
-    angles, moving = list(space.angles), [speed for speed, _ in speeds(space, data).values()]
-    starts = data.states[~data.continues.roll(1)]
+    angles, moving = list(space.angles), speed_dims(space, data)
+    starts = data.starts
     home = starts[0] + wrap_axes(starts - starts[0], angles).mean(0)
     scale = (data.visited - home).abs().amax(0).where(varying(data.visited), 1.0)
     scale[angles] = 1

@@ -35,6 +35,16 @@ class Outcome(NamedTuple):
     def expected_reward(self) -> Numbers:
         return torch.addcmul(self.terminal_reward, self.survival, self.reward)
 
+    def while_alive(self, values: Numbers, steps: int) -> Float[Tensor, "step start"]:
+        """Where the rows are the steps of paths: each value times the chance of getting there."""
+        alive = self.alive(steps)
+        before = torch.cat([torch.ones_like(alive[:1]), alive[:-1]])
+        return (before * values.view(steps, -1)).where(before > 0, 0)
+
+    def alive(self, steps: int) -> Float[Tensor, "step start"]:
+        """The chance of going on after each step of those paths."""
+        return self.survival.view(steps, -1).cumprod(0)
+
     def terminating(self, goes_on: Numbers, reward: Numbers | float) -> "Outcome":
         """With one more way to terminate, which earns `reward`."""
         paid = self.terminal_reward + self.survival * (1 - goes_on) * reward

@@ -76,9 +76,7 @@ class MDP:
         """The mean path, each step's expected reward, and the chance of going on after it."""
         path = rollout(self.dynamics.move, policy, starts, steps, self.objective.space.adjust)
         outcome = self(path.states[:-1].flatten(0, 1), path.actions.flatten(0, 1), epistemic=False)
-        alive = outcome.survival.view(steps, -1).cumprod(0)
-        before = torch.cat([torch.ones_like(alive[:1]), alive[:-1]])
-        return path, (before * outcome.expected_reward.view(steps, -1)).where(before > 0, 0), alive
+        return path, outcome.while_alive(outcome.expected_reward, steps), outcome.alive(steps)
 
 
 class Planner(ABC):

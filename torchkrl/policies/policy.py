@@ -61,6 +61,11 @@ class Policy:
             )
         return GuardedController(controller, self.task, self.device)
 
+    @cached_property
+    def _has_follower(self) -> bool:
+        agents = getattr(self.controller, "agents", ())
+        return any(agent and isinstance(agent.planner, Follower) for agent in agents)
+
     def reset(self) -> None:
         """Forget the last trial."""
         self.status = PolicyStatus.SOUND
@@ -112,10 +117,9 @@ class Policy:
         if isinstance(guarded, CompiledTracker):
             action, self.status = guarded.step(seen, wanted, in_force, ahead)
         else:
-            agents = getattr(self.controller, "agents", ())
-            if follows := any(agent and isinstance(agent.planner, Follower) for agent in agents):
-                wanted = None if wanted is None else ahead.profile
-            self._check_declared(ahead, preview.declared, follows)
+            self._check_declared(ahead, preview.declared)
+            if self._has_follower and wanted is not None:
+                wanted = ahead.profile
             action, self.status = guarded.step(seen, wanted, in_force)
         preview.ahead = advanced(ahead)
         return action.reshape(actions.array_shape).astype(actions.dtype)
@@ -129,17 +133,17 @@ class Policy:
                 "This policy takes no band, prices or forecast. Train one with objective=track."
             )
 
-    def _check_declared(self, ahead: Ahead, declared: Ahead, follows: bool) -> None:
+    def _check_declared(self, ahead: Ahead, declared: Ahead) -> None:
         """Until a `Rig` has a tracker, it has no use for them."""
         pairs = zip(ahead._replace(profile=declared.profile), declared, strict=True)
         other = not all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
-        if other and follows:
+        if other and self._has_follower:
             raise InputError(
                 "This machine's planner follows setpoints and their profiles, but takes no band "
                 "or prices. Declare them in the objective, and train again."
             )
         if (
-            not follows
+            not self._has_follower
             and (other or len(ahead.profile) > 1)
             and any(getattr(self.controller, "agents", ()))
         ):

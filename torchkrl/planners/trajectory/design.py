@@ -132,7 +132,7 @@ def design(
     if stakes > DOMINANCE * unit or flat:
         flat, unit = True, max(unit, stakes) or 1.0
     unit = unit or 1.0
-    pull, unit = attraction * unit, unit * (max(attraction, 1.0) if goal else 1.0)
+    attraction, unit = attraction * unit, unit * (max(attraction, 1.0) if goal else 1.0)
     cost = Cost.of(encoding, reward, unit, torch.stack([inputs.mean(0), encoding.scale(inputs)]))
     for each, gain in zip(sets, gains, strict=True):
         extra = inputs.shape[1] - len(each.mean)
@@ -144,7 +144,7 @@ def design(
         cost = cost.plus(Expansion.quadratic(mean, scale, form[None]), gain or -unit)
 
     if goal is not None:
-        cost = cost.towards(goal, pull)
+        cost = cost.towards(goal, attraction)
     elif flat and sets:
         pull, embedded = PULL if max(gains) <= 0 else -PULL, space.size + len(space.angles)
         cost = cost.plus(_distance_from_data(inputs, embedded, pull * unit), 0.0)

@@ -11,7 +11,7 @@ from torchkrl.envs import Transitions
 from torchkrl.envs.base import Tracking
 from torchkrl.envs.rewards import QuadraticReward
 from torchkrl.gp.expansion import Expansion
-from torchkrl.models.kinematics import speeds
+from torchkrl.models.kinematics import speed_dims
 from torchkrl.models.observer import Observer
 from torchkrl.objectives.limits import at_stages
 from torchkrl.planners.base import PlannerState
@@ -40,7 +40,7 @@ def holding(observer: Observer, goal: Tracking, space: Space, data: Transitions)
 
     `space` and `data` are of a model's states, which begin with the observer's.
     """
-    starts, size = data.states[~data.continues.roll(1)], observer.space.size
+    starts, size = data.starts, observer.space.size
     centre = starts[0] + wrap_axes(starts - starts[0], space.angles).mean(0)
     if goal.setpoint is not None:
         centre[:size] = _as_states(observer, goal.outputs, centre.new_tensor(goal.setpoint))
@@ -58,7 +58,7 @@ def elsewhere(
     row, way = streams.uniform("setpoint", len(data.states), 2)[0]
     centre = tensor(hold.goal, row.device)
     offset = wrap_axes(data.states[int(row * len(data.states))] - centre, space.angles)
-    offset[[speed for speed, _ in speeds(space, data).values()]] = 0
+    offset[speed_dims(space, data)] = 0
     return replace(hold, goal=wrap_axes(centre + (2 * way - 1) * offset, space.angles).tolist())
 
 
@@ -84,7 +84,7 @@ class Follower(TrajectoryPlanner):
         assert isinstance(hold, QuadraticReward)
         space, device = cost.encoding.space, problem.spread.device
         widths, efforts = tensor(hold.width, device), torch.zeros_like(problem.spread)
-        efforts[[speed for speed, _ in speeds(space, data).values()]] = 1
+        efforts[speed_dims(space, data)] = 1
         efforts = (efforts * widths.isinf())[dims := embedded_dims(space.size, space.angles)]
         efforts = torch.cat([efforts, torch.ones_like(problem.bounds[0]) * goal.move_weight])
         rest, sizes = torch.cat([0 * widths[dims].clamp(max=1), holder.regulator[1]]), problem.sizes

@@ -41,11 +41,8 @@ class Rehearsal(NamedTuple):
 
         Outside the region, or past an end stop, the model is a guess and the reward is the worst.
         """
-        mdp, model, reward = (
-            self.world.mdp,
-            self.world.mdp.dynamics,
-            self.world.mdp.objective.reward,
-        )
+        mdp = self.world.mdp
+        model, reward = mdp.dynamics, mdp.objective.reward
         if isinstance(model, LearnedDynamics) and model.draw_size:
             model = model.drawn(model.normals(len(starts), "rehearsal")[1:])
         path = rollout(model.move, policy, starts, steps, mdp.objective.space.adjust)
@@ -61,13 +58,9 @@ class Rehearsal(NamedTuple):
         outcome = outcome._replace(
             reward=outcome.reward.clamp(self.worst, self.best).where(~lost, self.worst)
         )
-        alive = outcome.survival.view(steps, -1).cumprod(0)
-        before = torch.cat([torch.ones_like(alive[:1]), alive[:-1]])
-        earned, doubt = (
-            (before * part.view(steps, -1)).where(before > 0, 0)
-            for part in (outcome.expected_reward, doubt.where(~lost, 0))
-        )
-        return Imagined(path.states[1:], earned, alive), doubt
+        earned = outcome.while_alive(outcome.expected_reward, steps)
+        doubt = outcome.while_alive(doubt.where(~lost, 0), steps)
+        return Imagined(path.states[1:], earned, outcome.alive(steps)), doubt
 
     def scores(
         self, planners: Sequence[Planner], starts: States, steps: int, episode: int

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchkrl.envs import Transitions
 from torchkrl.gp.subsets import spread_out
-from torchkrl.models.kinematics import speeds
+from torchkrl.models.kinematics import speed_dims
 from torchkrl.models.learned import LearnedDynamics
 from torchkrl.planners.base import MDP
 from torchkrl.spaces import Space, varying, wrap_axes
@@ -73,7 +73,7 @@ def timings(
     changes = wrap_axes(model.move(states, data.actions[-2000:]) - states, space.angles)
     span, speed = spreads(space, data)[1], changes.square().mean(0).sqrt()
     moves = speed > 1e-6 * span
-    moves[size:] = moves[[rate for rate, _ in speeds(space, data).values()]] = False
+    moves[size:] = moves[speed_dims(space, data)] = False
     guess = CROSSINGS * float((span / speed)[moves].quantile(0.5)) if moves.any() else least
     rate = (
         _fastest_rate(mdp, data, isinstance(model, LearnedDynamics) and model.needs_filter) + 1e-9

@@ -151,5 +151,5 @@ class PolicyIteration:
 
 def _starts(data: Transitions, support: Support) -> States:
     """Where episodes began, other states seen, and points all over the support."""
-    sources = (data.states[~data.continues.roll(1)], data.states, support.points)
+    sources = (data.starts, data.states, support.points)
     return torch.cat([rows[spread_out(len(rows), STARTS, rows.device)] for rows in sources])

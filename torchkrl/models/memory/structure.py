@@ -144,6 +144,8 @@ def structures(
     if curves and few and may_be_curved(equations):
         curved = Curved(equations, straight.laws, np.zeros(none.actions * SEGMENTS)).fitted()
         if sum(each.score for each in curved.laws) + curved.cost < straight.score - DECISIVE:
+            # The straight law took some of the curve's effect for a dead time.
+            curved = Curved(equations, _Searched(curved.equations).laws, curved.logs).fitted()
             best = _Searched(curved.equations, curved.cost + DECISIVE)
     first = straight.structure(straight.laws)
     if few:

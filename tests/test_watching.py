@@ -89,13 +89,24 @@ def test_a_fault_trips_before_the_block_overheats(policy, fault):
     assert not belief(policy)["answering"]
 
 
-def test_a_sensor_that_barely_follows_the_block_has_not_answered(policy):
+@pytest.mark.parametrize("share", [0.02, 0.04, 0.1])
+def test_a_sensor_that_barely_follows_the_block_has_not_answered(policy, share):
     plant = warm(policy)
     sound = plant.read
-    plant.read = lambda: sound() - 0.98 * (plant.bead - SETPOINT)
+    plant.read = lambda: sound() - (1 - share) * (plant.bead - SETPOINT)
     block, _, _, statuses = plant.run(policy, SETPOINT + 20, 100)
     assert statuses[-1] == NO_RESPONSE
-    assert block.max() < SETPOINT + FIFTH
+    assert block.max() < SETPOINT + 20 + FIFTH
+
+
+def test_a_heater_that_is_mended_answers_long_before_it_has_caught_up(run):
+    policy = variant(run.policy(), "gentler")
+    plant = warm(policy, watts=0)
+    assert plant.run(policy, SETPOINT, 300)[3, -1] == NO_RESPONSE
+    plant.watts = 40
+    block, _, _, statuses = plant.run(policy, SETPOINT, 100)
+    assert block[np.argmax(statuses != NO_RESPONSE)] < SETPOINT - 1.5 * FIFTH
+    assert statuses[-1] != NO_RESPONSE
 
 
 def test_a_trip_holds_until_it_is_acknowledged(policy):

@@ -12,7 +12,7 @@ from benchmarks.beds.process_logs import FORGETTING, WALK
 from benchmarks.beds.processes import PAST, Array, Loop, Signals, advance, sense
 
 CHANGES = ("same", "gain x 1.8", "gain x 3", "gain x 0.5", "later")
-FAULTS = ("frozen", "loose", "open", "dead heater")
+FAULTS = ("frozen", "loose", "open", "dead heater", "weak")
 # These have no rest under a fixed action, so no full effect and no action that is safe.
 RUN_AWAY = ("integrator", "unstable")
 # In mean residence times: when a fault comes, and for how long the loop then runs.
@@ -77,7 +77,7 @@ def failing(loop: Loop, kind: str) -> tuple[Signals, Fault]:
     """The fault comes at rest or soon after a step, and the setpoint steps again later.
 
     A loose sensor cools to the output that the plant has with no action, in 0.1 to 3 mean residence
-    times. An open one reads from there to far below.
+    times. An open one reads from there to far below. A weak one follows 2% to 20% of each change.
     """
     rng, pace = generator(loop.family, loop.seed, kind), loop.pace
     start, steps = round(rng.uniform(*BEFORE) * pace), round((BEFORE[1] + AFTER) * pace)
@@ -87,14 +87,22 @@ def failing(loop: Loop, kind: str) -> tuple[Signals, Fault]:
     noise = loop.noise * rng.normal(size=setpoints.shape)
     cooling, open_reading = pace * log_uniform(rng, 0.1, 3), -log_uniform(rng, 50, 1000)
 
-    def loose(seen: Array, time: int) -> float:
-        value = (seen[start - 1] + 50) * np.exp((start - 1 - time) / cooling) - 50 + noise[time, 0]
+    share = log_uniform(rng, 0.02, 0.2)
+
+    def converted(value: float) -> float:
         return step * np.rint(value / step) if (step := loop.plant.converter) else value
 
-    readings = {"frozen": lambda seen, _: seen[start - 1], "loose": loose}
+    def loose(seen: Array, time: int) -> float:
+        cooled = (seen[start - 1] + 50) * np.exp((start - 1 - time) / cooling) - 50
+        return converted(cooled + noise[time, 0])
+
+    def weak(seen: Array, time: int) -> float:
+        return converted(share * seen[time] + (1 - share) * (seen[start - 1] + noise[time, 0]))
+
+    readings = {"frozen": lambda seen, _: seen[start - 1], "loose": loose, "weak": weak}
     readings["open"] = lambda *_: open_reading
     return Signals(setpoints, 0 * noise, noise), Fault(
-        start, readings.get(kind), float(kind != FAULTS[3])
+        start, readings.get(kind), float(kind != "dead heater")
     )
 
 

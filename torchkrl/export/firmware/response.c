@@ -44,8 +44,9 @@ static SELDOM void check_reading(PREFIX_state *state, int k, float seen, float g
 {
     float error = apart(k, goal, seen), expected = apart(k, state->free_run[k], state->anchor[k]);
     float way = (float)((error > 0) - (error < 0)), advance = way * apart(k, seen, state->worst[k]), large = AT(large_move, k);
-    float least = clamp(ANSWERED * clamp(fabsf(expected), 0, large), AT(least_answer, k), FAR);
     int silent = is_silent(state, k), turned = fabsf(way - state->way[k]) > 0;
+    /* While a reading is silent its run goes on, and a mended one could never catch up with it. */
+    float least = clamp(ANSWERED * clamp(fabsf(expected), 0, silent ? large : FAR), AT(least_answer, k), FAR);
     int answered = advance > (silent ? 2 * least : least), arrived = turned || fabsf(error) < AT(least_answer, k) / 2;
     if (state->repeats[k] < 1 && (answered || arrived)) {
         start_free_run(state, k);

@@ -65,12 +65,14 @@ def check_reading(
     error, expected = apart(m, k, goal, seen), apart(m, k, f.free_run[k], f.anchor[k])
     way = 1.0 if error > 0 else -1.0 if error < 0 else 0.0
     advance, large = way * apart(m, k, seen, f.worst[k]), v.large_move[k]
-    least = max(v.least_answer[k], v.answered * min(abs(expected), large))
-    answered = advance > (2 * least if is_silent(v, f, k) else least)
+    # While a reading is silent its run goes on, and a mended one could never catch up with it.
+    silent = is_silent(v, f, k)
+    least = max(v.least_answer[k], v.answered * min(abs(expected), large if silent else FAR))
+    answered = advance > (2 * least if silent else least)
     arrived = way != f.way[k] or abs(error) < v.least_answer[k] / 2
     if f.repeats[k] == 0 and (answered or arrived):
         start_free_run(m, e, f, k)
-    elif not is_silent(v, f, k):
+    elif not silent:
         side = way if way else -1.0 if expected < 0 else 1.0
         short = side * apart(m, k, f.free_run[k], seen)
         repeating = f.repeats[k] > v.patience[k]

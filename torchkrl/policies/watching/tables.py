@@ -17,8 +17,8 @@ LEAST_GAIN, MOST_GAIN = 0.25, 4.0
 # Evidence is forgotten in so many horizons, and sooner if the squared innovations are more than so
 # many times their variance.
 MEMORY, USUAL = 2.0, 3.0
-# A reading that makes this share of the expected move has answered.
-ANSWERED = 0.1
+# A reading that makes this share of the expected move has answered. It is under the least gain.
+ANSWERED = 0.2
 # Unless it repeats, a reading must lie so many large moves short of its free run to miss one.
 WIDER = 2.0
 # Higher gains are believed if they leave at most this share of the squared innovations. Any other

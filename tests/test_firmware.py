@@ -20,7 +20,7 @@ from test_twins import with_watch
 
 import torchkrl
 from benchmarks import tracking
-from benchmarks.processes import Spring, Valve
+from benchmarks.processes import Slide, Spring, Valve
 from torchkrl import GPMPC, InputError, PolicyStatus, Track
 from torchkrl.export import exporting
 from torchkrl.export.small import made_small
@@ -131,6 +131,24 @@ def test_on_a_cortex_m4_it_is_within_what_the_export_said(oven):
     assert chip.flash <= cost["flash_bytes"] < 2 * chip.flash
     assert chip.ram <= cost["ram_bytes"] < 2 * chip.ram
     assert cost["operations"] < chip.instructions < 12 * cost["operations"]
+
+
+@pytest.mark.parametrize("limited", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_an_actuator_that_turns_slowly_brakes_in_time(limited, tmp_path):
+    """A plan that overlooks `max_move` in its later moves overshoots this stop by tenths."""
+    plant, stop = Slide(), 0.5
+    limits = {0: [stop, None]} if limited else {}
+    tracking.trained(plant, 7200, out=tmp_path, limits=limits, max_move=[0.2])
+    cost = exported(tmp_path, tmp_path)
+    wanted = np.repeat([3.0, -2.0 if limited else stop], 80)[:, None]
+    for policy in (torchkrl.load(tmp_path), Host(tmp_path)):
+        control = tracking.driven(policy, plant)
+        true = plant.run(lambda seen, t, c=control: c(seen, wanted[t]), len(wanted), 7200)[0]
+        assert true[80:].min() == pytest.approx(stop, abs=6 * plant.noise)
+        assert not limited or true[80:].min() > stop - plant.noise
+    if not NO_ARM:
+        with CortexM4(tmp_path) as chip:
+            assert chip.flash <= cost["flash_bytes"]
 
 
 @pytest.mark.parametrize("name", [*(name.replace(" ", "_") for name in CASES), "gp_mpc_memory"])

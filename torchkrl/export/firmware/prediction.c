@@ -3,7 +3,7 @@
 typedef struct {
     float load[READINGS], path[UNCERTAIN], about[VALUES], pace[READINGS], earlier_pace[READINGS];
     float driven[READINGS]; /* The change at `about`, and what the taps add to it. */
-    float last[EFFECTS], gain[EFFECTS], shares[EFFECTS], variance[SOME(ROWS)], rest_variance[READINGS];
+    float last[EFFECTS], gain[EFFECTS], shares[EFFECTS], variance[SOME(LIMIT_ROWS)], rest_variance[READINGS];
     float reference[BANDS ? SAMPLES * PREFIX_SETPOINTS : 1];
     int entry[TABULATED ? 1 : TAPS];
 } work;

@@ -1,7 +1,9 @@
 /* A primal active-set method. Its twin is planners/tracking/numba_qp.py. */
 #define UNKNOWNS (BLOCKS * EFFECTS)
 #define TRIANGLE (UNKNOWNS * (UNKNOWNS + 1) / 2)
-#define ROWS (SAMPLES * LIMITED)
+#define LIMIT_ROWS (SAMPLES * LIMITED)
+#define ROWS (LIMIT_ROWS + BOUNDED_MOVES)
+#define IS_MOVE(r) (!LIMITED || (BOUNDED_MOVES && (r) >= LIMIT_ROWS))
 /* Only the first unknowns have acted by a sample, so a reading's responses to them are ragged. */
 #define KNOWN(sample) (INDEX(sample_starts, (sample) + 1) - INDEX(sample_starts, sample))
 #define RESPONSE(reading, sample) ((reading) * RESPONSES + INDEX(sample_starts, sample))
@@ -13,7 +15,8 @@
 
 /* Minimise d' hessian d + 2 slope' d, plus the square of how far each of `rows` times d lies outside
  * `below` to `above`, for the change d of a plan that stays within `least` and `most`.
- * A row is a limited reading's responses at a sample. It counts times its entry of `limit_scales`. */
+ * A row is a limited reading's responses at a sample. It counts times its entry of `limit_scales`.
+ * After those come the moves between blocks, which count times MOVE_SCALE. */
 typedef struct {
     float hessian[TRIANGLE], slope[UNKNOWNS], least[UNKNOWNS], most[UNKNOWNS];
     float rows[SOME(TABULATED ? 0 : LIMITED * RESPONSES)], below[SOME(ROWS)], above[SOME(ROWS)];
@@ -43,8 +46,18 @@ static APART OFTEN void add_square(programme *q, const float *row, float scale, 
     add_outer(q->hessian, entries, weight, known);
 }
 
+/* The same for the move to unknown i, from the block before it or from the last action. */
+static void add_move(programme *q, int i, float weight, float pull)
+{
+    q->hessian[packed(i, i)] += weight, q->slope[i] += pull;
+    if (i < EFFECTS) return;
+    q->hessian[packed(i - EFFECTS, i - EFFECTS)] += weight, q->slope[i - EFFECTS] -= pull;
+    q->hessian[packed(i, i - EFFECTS)] -= weight;
+}
+
 static APART OFTEN float row_times(const programme *q, int r, const float *step)
 {
+    if (IS_MOVE(r)) return MOVE_SCALE * (step[r - LIMIT_ROWS + EFFECTS] - step[r - LIMIT_ROWS]);
     int sample = r / SOME(LIMITED);
     const float *row = ROW(q, r % SOME(LIMITED), sample);
     float total = 0;
@@ -57,7 +70,9 @@ static APART void change_side(programme *q, int r, signed char *side, int now)
 {
     int sample = r / SOME(LIMITED), was = side[r];
     float pull = (float)((was > 0) - (now > 0)) * q->above[r] + (float)((was < 0) - (now < 0)) * q->below[r];
-    add_square(q, ROW(q, r % SOME(LIMITED), sample), AT(limit_scales, r), (float)(!was - !now), pull, KNOWN(sample));
+    float weight = (float)(!was - !now);
+    if (IS_MOVE(r)) add_move(q, r - LIMIT_ROWS + EFFECTS, MOVE_SCALE * MOVE_SCALE * weight, MOVE_SCALE * pull);
+    else add_square(q, ROW(q, r % SOME(LIMITED), sample), AT(limit_scales, r), weight, pull, KNOWN(sample));
     side[r] = (signed char)now;
 }
 
@@ -98,7 +113,7 @@ static APART OFTEN void solve(programme *q, float *plan, int size, int rows)
         int released = !number, blocker = -1, way = 0;
         float length = 1;
         const float *entry = q->hessian;
-        EACH(r, LIMITED && !blocked ? rows : 0) {
+        EACH(r, ROWS && !blocked ? rows : 0) {
             int now = q->above[r] < ON_LIMIT ? 1 : q->below[r] > -ON_LIMIT ? -1 : 0;
             if (now != side[r]) change_side(q, r, side, now), released = 1;
         }
@@ -115,7 +130,7 @@ static APART OFTEN void solve(programme *q, float *plan, int size, int rows)
             if (!is_number(&step[i])) return;
             if (gap < fabsf(step[i]) * length) length = gap / fabsf(step[i]), blocker = i;
         }
-        EACH(r, LIMITED ? rows : 0) {
+        EACH(r, ROWS ? rows : 0) {
             float rate = rates[r] = row_times(q, r, step);
             if (side[r]) continue;
             float gap = clamp(rate > 0 ? q->above[r] : -q->below[r], 0, FAR);
@@ -127,9 +142,9 @@ static APART OFTEN void solve(programme *q, float *plan, int size, int rows)
             q->slope[i] += total + entry[i] * own, plan[i] += own;
             entry += i + 1;
         }
-        EACH(r, LIMITED ? rows : 0) q->below[r] -= length * rates[r], q->above[r] -= length * rates[r];
+        EACH(r, ROWS ? rows : 0) q->below[r] -= length * rates[r], q->above[r] -= length * rates[r];
         blocked = blocker >= 0;
-        if (LIMITED && blocker >= size) change_side(q, blocker - size, side, way);
+        if (ROWS && blocker >= size) change_side(q, blocker - size, side, way);
         else if (blocked) held[blocker] = 1;
     }
 }

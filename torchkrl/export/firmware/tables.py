@@ -96,7 +96,8 @@ def _responses(tracker: Tracker, known: np.ndarray) -> np.ndarray:
 
     law, memory = tracker.law, tracker.memory(as_array(tracker.first_state(1))[0])
     scales, unknowns = np.ones((len(known), law.readings)), len(memory.plan)
-    problem = tracker.problem._replace(limited=np.arange(law.readings), limit_scales=scales)
+    limited = np.arange(law.readings)
+    problem = tracker.problem._replace(limited=limited, limit_scales=scales, bounded_moves=0)
     work, programme = Work.of(law, problem), Programme.of(unknowns, scales.size)
     x, found = np.zeros(law.state_size), np.zeros((2, law.readings))
     scratch, *_, schedule = tracker.scratch()
@@ -145,10 +146,10 @@ def add_tracker(program: Program, tracker: Tracker, declared: Ahead) -> None:
     program.define(TABULATED=tabulated)
     program.floats(responses=_responses(tracker, known) if tabulated else ())
 
-    unknowns, rows = program.state["plan"], samples * limited
+    unknowns, rows = program.state["plan"], samples * limited + problem.bounded_moves
     triangle, values = math.comb(unknowns + 1, 2), law.uncertain + len(law.tap_input)
     programme = triangle + 3 * unknowns + (0 if tabulated else limited * responses) + 2 * rows + 3
-    work = 5 * law.readings + 2 * values + 3 * law.effects + rows + 2
+    work = 5 * law.readings + 2 * values + 3 * law.effects + samples * limited + 2
     directions = 0 if tabulated else law.uncertain
     deepest = max((directions + law.readings) * unknowns, triangle + 2 * unknowns + 5 * rows // 4)
     # The filter has left the stack by then.

@@ -65,7 +65,7 @@ static APART void condense(const PREFIX_state *state, work *w, programme *q)
     }
 }
 
-/* The cost of the moves, with penalties on later ones that are too large, and on opposition. */
+/* The cost of the moves and of opposition, and the rows that bound the later moves. */
 static APART SELDOM void add_moves(const PREFIX_state *state, const work *w, programme *q)
 {
     const float *plan = state->plan;
@@ -79,11 +79,11 @@ static APART SELDOM void add_moves(const PREFIX_state *state, const work *w, pro
             q->hessian[packed(i, i)] += OPPOSED * AT(block_lengths, block);
             q->slope[i] += OPPOSED * AT(block_lengths, block) * factor * (plan[i] - AT(idle_share, own));
         }
-        if (block && fabsf(move) > most) price += SOFT, pull += SOFT * (move - clamp(move, -most, most));
-        q->hessian[packed(i, i)] += price, q->slope[i] += pull;
-        if (!block) continue;
-        q->hessian[packed(i - EFFECTS, i - EFFECTS)] += price, q->slope[i - EFFECTS] -= pull;
-        q->hessian[packed(i, i - EFFECTS)] -= price;
+        add_move(q, i, price, pull);
+        if (!block || !BOUNDED_MOVES) continue;
+        int r = LIMIT_ROWS + i - EFFECTS;
+        most = clamp(most, 0, 9);
+        q->below[r] = -(most + move) * MOVE_SCALE, q->above[r] = (most - move) * MOVE_SCALE;
     }
 }
 
@@ -171,7 +171,7 @@ static APART SELDOM int is_unreachable(const PREFIX_state *state, const work *w)
     EACH(j, LIMITED) {
         int k = INDEX(limited, j), near;
         float bounds[2];
-        tightened(w, stage, k, state->x[k], w->variance[ROWS - LIMITED + j], bounds);
+        tightened(w, stage, k, state->x[k], w->variance[LIMIT_ROWS - LIMITED + j], bounds);
         near = w->path[k] < bounds[0] + AT(tolerance, k) || w->path[k] > bounds[1] - AT(tolerance, k);
         stuck |= near && AT(error_weights, stage * READINGS + k) <= 0;
     }

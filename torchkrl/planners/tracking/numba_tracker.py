@@ -138,7 +138,7 @@ def condense(
 
 @leaf
 def add_moves(m: Law, p: Problem, plan: Array, s: Scratch, w: Work, q: Programme) -> None:
-    """The cost of the moves, with penalties on later ones that are too large, and on opposition."""
+    """The cost of the moves and of opposition, and the rows that bound the later moves."""
     for i in range(len(plan)):
         own, block = i % m.effects, i // m.effects
         factor, steps, gain = 1 + s.surplus[own], p.ramps[block], w.gain[own]
@@ -150,8 +150,11 @@ def add_moves(m: Law, p: Problem, plan: Array, s: Scratch, w: Work, q: Programme
             q.slope[i] += (
                 p.opposed * p.block_lengths[block] * factor * (plan[i] - p.idle_share[own])
             )
-        if block and abs(move) > most:
-            price, pull = price + p.soft, pull + p.soft * (move - clamp(move, -most, most))
+        if block and p.bounded_moves:
+            r, most = len(w.variance) + i - m.effects, clamp(most, 0.0, 9.0)
+            q.below[r], q.above[r] = -(most + move) * p.move_scale, (most - move) * p.move_scale
+            q.rows[r * len(plan) + i] = p.move_scale
+            q.rows[r * len(plan) + i - m.effects] = -p.move_scale
         q.hessian[packed(i, i)] += price
         q.slope[i] += pull
         if block:

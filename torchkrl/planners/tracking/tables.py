@@ -37,6 +37,8 @@ class Problem(NamedTuple):
     move_weight: float
     least_slope: float
     max_move: Array
+    bounded_moves: int  # The moves between blocks: all of them under a `max_move`, or else none.
+    move_scale: float  # The root of the penalty on passing it there.
     options: Array  # [option, action], for actions with levels.
 
     limited: Array  # The readings that have a limit.
@@ -47,7 +49,6 @@ class Problem(NamedTuple):
     discrepancy: float
     deviations: float
     widest_margin: float
-    soft: float
 
     band_deviations: float
     ripple: Array  # How far switching between levels swings each reading.

@@ -204,6 +204,8 @@ class Tracker(Planner):
             move_weight=float(goal.move_weight),
             least_slope=LEAST_SLOPE,
             max_move=self.max_move * (1 - 1e-6),  # So that a float's rounding cannot pass it.
+            bounded_moves=(len(steps["ramps"]) - 1) * count * goal.max_move.isfinite().any(),
+            move_scale=math.sqrt(SOFT),
             options=np.array(model.encoding.actions.choices or (), float).reshape(-1, count),
             limited=limited,
             limit_low=low + inset - origin,
@@ -213,7 +215,6 @@ class Tracker(Planner):
             discrepancy=DISCREPANCY,
             deviations=DEVIATIONS,
             widest_margin=WIDEST_MARGIN,
-            soft=SOFT,
             band_deviations=BAND_DEVIATIONS,
             ripple=ripple,
             doubt=((0 * origin + self.doubt) ** 2 + DISCREPANCY**2).sqrt().clamp(max=MOST_DOUBT),
@@ -247,13 +248,13 @@ class Tracker(Planner):
     def scratch(self) -> tuple[Scratch, Work, Programme, Schedule]:
         """New space for the compiled code to work in."""
         law, problem = self.law, self.problem
-        unknowns, rows = len(problem.ramps) * law.effects, problem.limit_scales.size
+        unknowns = len(problem.ramps) * law.effects
         shares = problem.most_stages * law.effects
         readings = problem.most_stages * len(problem.scheduled)
         return (
             Scratch.of(law, max(unknowns, shares, law.uncertain + law.readings)),
             Work.of(law, problem),
-            Programme.of(unknowns, rows),
+            Programme.of(unknowns, problem.limit_scales.size + problem.bounded_moves),
             Schedule.of(shares, shares + readings, law.uncertain),
         )
 

@@ -17,7 +17,7 @@ from stored_trackers import PLANTS, Plant
 import torchkrl
 from benchmarks.beds.draws import Draw
 from benchmarks.beds.troubles import follow, long_life
-from benchmarks.beds.watching import loop_of, train, variant
+from benchmarks.beds.watching import loop_of, outage, train, variant
 from torchkrl import GPMPC, InputError, PolicyStatus, Track
 from torchkrl.effort import using_effort
 from torchkrl.models.kalman import Load
@@ -121,6 +121,26 @@ def test_a_trip_holds_until_it_is_acknowledged(policy):
     assert belief(policy) | {"load": 0} == pytest.approx(
         {"gain": 1, "load": 0, "dead_time_steps": 0, "answering": True, "following": True}
     )
+
+
+@pytest.mark.parametrize(
+    "fault", [{"sensor": "frozen"}, {"sensor": "loose"}, {"watts": 0}], ids=str
+)
+def test_a_fault_that_was_acknowledged_but_not_mended_trips_again(policy, fault):
+    plant = warm(policy, **fault)
+    assert plant.run(policy, SETPOINT + 5, 80)[3, -1] == NO_RESPONSE
+    policy.acknowledge()
+    block, _, _, statuses = plant.run(policy, SETPOINT + 5, 80)
+    assert statuses[0] != NO_RESPONSE == statuses[-1]
+    assert block.max() < SETPOINT + FIFTH
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["many_lags", "curved_valve"])
+def test_a_plant_that_still_falls_after_an_outage_gives_no_alarm(family, tmp_path):
+    train(draw := Draw(family, 1, "drift"), tmp_path, False)
+    alarm, _ = outage(loop_of(draw), variant(torchkrl.load(tmp_path / "run"), "gentler"))
+    assert not alarm
 
 
 def test_with_no_trip_it_says_so_learns_nothing_and_recovers(run):

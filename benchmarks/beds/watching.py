@@ -109,6 +109,22 @@ def spike(loop: Loop, policy: Any) -> float:
     return most / np.hypot(loop.noise, loop.plant.converter / 12**0.5)
 
 
+def outage(loop: Loop, policy: Any) -> tuple[bool, float]:
+    """Whether `NO_RESPONSE` follows any of three outages under a load, and the worst overshoot."""
+    rng, at = generator(loop.family, loop.seed, "outage"), round(12 * loop.pace)
+    load, alarm, most = rng.uniform(-10, 10, loop.size), False, -np.inf
+    for end in at + np.round(6 + np.array([0, 1, 8]) * loop.pace).astype(int):
+        none = np.zeros((end + at, loop.size))
+        signals = Signals(none, none + load, loop.noise * rng.normal(size=none.shape))
+        fault = Fault(at, lambda seen, time, end=end: np.nan if time < end else seen[time])
+        trace = follow(loop, policy, signals, fault)
+        alarm, most = (
+            alarm or NO_RESPONSE in trace.statuses[end:],
+            max(most, trace.true[end:].max()),
+        )
+    return alarm, most
+
+
 def alarms(loop: Loop, policy: Any, steps: int) -> tuple[bool, bool]:
     statuses = follow(loop, policy, troubles.long_life(loop, steps)).statuses
     return PLANT_CHANGED in statuses, NO_RESPONSE in statuses or NO_READING in statuses
@@ -123,6 +139,7 @@ def measure(steps: int, draw: Draw, run: Path) -> dict[Any, Any]:
         found |= {(mode, x): own for x, own in changes(loop, gains, variant(policy, mode)).items()}
     if draw.family not in RUN_AWAY:
         found |= faults(loop, variant(policy, "gentler", True), variant(policy, None))
+        found["outage"] = outage(loop, variant(policy, "gentler"))
     return found | {"spike": spike(loop, policy), "alarms": alarms(loop, policy, steps)}
 
 
@@ -166,6 +183,9 @@ def table(found: Found) -> str:
         ]
     moves, (changed, silent) = _column(found, "spike"), _column(found, "alarms").sum(1)
     lines += fault_lines(found)
+    if any("outage" in each for each in found):
+        alarm, over = _column(found, "outage")
+        lines.append(f"After outages: {alarm.sum():.0f} loops NO_RESPONSE; over by {_spread(over)}")
     lines.append(f"Spikes, in noises: {_spread(moves)}. {sum(moves < 3)} loops are under 3.")
     lines.append(f"False alarms: {changed:.0f} loops PLANT_CHANGED, {silent:.0f} NO_RESPONSE.")
     return "\n".join(lines)

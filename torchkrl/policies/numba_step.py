@@ -79,13 +79,17 @@ def applied(m: Law, p: Problem, v: Thresholds, memory: Memory, f: Findings, acti
 
 
 @leaf
-def fall_back(m: Law, p: Problem, g: Guard, memory: Memory, progress: Progress) -> None:
+def fall_back(
+    m: Law, p: Problem, g: Guard, memory: Memory, progress: Progress, f: Findings
+) -> None:
     """The safe action if there is one, and else the allowed one nearest to that in force."""
     for i in range(m.effects):
         memory.command[i], memory.residue[i] = memory.action[i], 0.0
     nearest_option(p, memory)
     for i in range(len(g.safe_action)):
         memory.action[i] = g.safe_action[i]
+    if progress.begun[0]:
+        f.resuming[0] = len(p.block_of)
     memory.action_known[0], progress.begun[0] = 1, 0
 
 
@@ -169,11 +173,14 @@ def update(
             if math.isfinite(seen[k]):
                 f.residual[k] = apart(m, k, seen[k], e.x[k])
         f.unsettled[0] = max(f.unsettled[0] - 1, 0.0)
+        f.resuming[0] = max(f.resuming[0] - 1, 0.0)
 
 
 @leaf
-def start_watch(m: Law, e: Estimate, f: Findings) -> None:
+def start_watch(m: Law, e: Estimate, f: Findings, begun: bool) -> None:
     start_fit(m, e, f)
+    if begun:  # The filter was lost, and may have spoiled the free runs' loads.
+        f.resuming[0] = 0
     for k in range(m.readings):
         start_free_run(m, e, f, k)
         f.residual[k] = f.surprise[k] = 0
@@ -215,7 +222,7 @@ def step(
     progress.bridged[0] = progress.bridged[0] + 1 if lost else 0
     unread = lost and (not begun or progress.bridged[0] > g.bridge)
     if unread or f.tripped[0]:
-        fall_back(m, p, g, memory, progress)
+        fall_back(m, p, g, memory, progress, f)
         return PolicyStatus.NO_READING if unread else PolicyStatus.NO_RESPONSE
 
     for i in range(len(seen)):
@@ -242,11 +249,11 @@ def step(
         for k in range(0 if memory.action_known[0] else m.readings):
             e.load[k] = 0  # A guess shows no load.
         if v.watching:
-            start_watch(m, e, f)
+            start_watch(m, e, f, begun)
     silent = v.watching and has_no_response(m, p, v, f)
     if silent and v.trips:
         f.tripped[0] = 1
-        fall_back(m, p, g, memory, progress)
+        fall_back(m, p, g, memory, progress, f)
         return PolicyStatus.NO_RESPONSE
     for k in range(m.readings):
         w.estimate_variance[k] = variance_of(m, e, k)

@@ -21,12 +21,13 @@ static APART SELDOM void draw_towards(PREFIX_state *state, int k, float share, f
     EACH(i, UNCERTAIN) if (i >= MEASURED || i % READINGS == k)
         run[i] = x[i] + (share < 1 ? (1 - share) * (i == k ? apart(k, run[i], x[i]) : run[i] - x[i]) : 0);
     state->anchor[k] = x[k] + (share < 1 ? (1 - share) * apart(k, state->anchor[k], x[k]) : 0);
-    run[UNCERTAIN + k] = state->load[k] + (share < 1 ? (1 - of_load) * (run[UNCERTAIN + k] - state->load[k]) : 0);
+    run[UNCERTAIN + k] = state->load[k] + (of_load < 1 ? (1 - of_load) * (run[UNCERTAIN + k] - state->load[k]) : 0);
 }
 
+/* A filter that resumes takes the plant to be at rest, so for a while its load is false. */
 static APART SELDOM void start_free_run(PREFIX_state *state, int k)
 {
-    draw_towards(state, k, 1, 1);
+    draw_towards(state, k, 1, state->resuming[0] > 0 ? 0 : 1);
     state->worst[k] = state->last_reading[k], state->overdue[k] = 0;
 }
 

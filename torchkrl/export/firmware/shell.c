@@ -43,6 +43,9 @@ static void fall_back(PREFIX_state *state)
     copy(in_force, state->action, ACTIONS);
     nearest_option(in_force, state->action);
 #endif
+#if WATCHING
+    if (state->begun) state->resuming[0] = HORIZON;
+#endif
     state->begun = 0;
 }
 

@@ -40,6 +40,7 @@ static APART SELDOM void update(PREFIX_state *state, const float *seen, unsigned
 #endif
     EACH(k, READINGS) if (known[k]) state->residual[k] = apart(k, seen[k], state->x[k]);
     state->unsettled[0] = clamp(state->unsettled[0] - 1, 0, FAR);
+    state->resuming[0] = clamp(state->resuming[0] - 1, 0, FAR);
 }
 
 SELDOM void PREFIX_acknowledge(PREFIX_state *state)
@@ -70,6 +71,7 @@ static APART SELDOM void begin(PREFIX_state *state, const float *seen)
     start_fit(state);
 #endif
 #if WATCHING
+    if (state->begun) state->resuming[0] = 0; /* The filter was lost, and may have spoiled the free runs' loads. */
     EACH(k, READINGS) start_free_run(state, k), state->residual[k] = state->surprise[k] = 0;
 #endif
 }

@@ -40,7 +40,8 @@ def draw_towards(m: Law, e: Estimate, f: Findings, k: int, share: float, of_load
 
 @leaf
 def start_free_run(m: Law, e: Estimate, f: Findings, k: int) -> None:
-    draw_towards(m, e, f, k, 1.0, 1.0)
+    """A filter that resumes takes the plant to be at rest, so for a while its load is false."""
+    draw_towards(m, e, f, k, 1.0, 0.0 if f.resuming[0] > 0 else 1.0)
     f.worst[k], f.overdue[k] = f.last_reading[k], 0.0
 
 

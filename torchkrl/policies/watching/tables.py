@@ -84,6 +84,7 @@ class Findings(NamedTuple):
         surprise: how far its change was from the predicted one.
         jumps: the impossible readings in a row that agree.
         unsettled: the steps for which a jump that was believed still counts.
+        resuming: the steps for which an outage or a trip that has ended still counts.
         free_run: the uncertain state and the load, run on from each reading's last answer.
         anchor: where that run began.
         way: the side of the reading on which its setpoint lies, or 0 if it has none.
@@ -109,6 +110,7 @@ class Findings(NamedTuple):
     surprise: Array
     jumps: Array
     unsettled: Array
+    resuming: Array
     free_run: Array
     anchor: Array
     way: Array
@@ -136,7 +138,8 @@ class Findings(NamedTuple):
 def findings_sizes(law: Law, thresholds: Thresholds) -> dict[str, int]:
     entries, actions, candidates = law.uncertain + law.readings, law.effects, thresholds.candidates
     sizes = dict.fromkeys(Findings._fields, law.readings)
-    sizes |= dict.fromkeys(["tripped", "jumps", "unsettled", "told", "late", "used_late"], 1)
+    sizes |= dict.fromkeys(["tripped", "jumps", "unsettled", "resuming", "told"], 1)
+    sizes |= dict.fromkeys(["late", "used_late"], 1)
     sizes |= dict.fromkeys(["energy", "pending", "proof"], 1)
     sizes |= dict.fromkeys(["stuck_at", "unheeded", "surplus", "used_surplus", "pivot"], actions)
     return sizes | {

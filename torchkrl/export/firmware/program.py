@@ -60,7 +60,7 @@ def _tracker_bytes(macros: dict[str, Any]) -> int:
         (150, macros["BOUNDED"]),
         (600, macros["TRADES"]),
         (200, macros["OPTIONS"]),
-        (1810 + 370 * (readings > 1) + 250 * (actions > 1), macros["WATCHING"]),
+        (1750 + 370 * (readings > 1) + 250 * (actions > 1), macros["WATCHING"]),
         (1750 + 150 * (readings > 1) + 200 * (actions > 1), macros["FITS"]),
         (750, macros["ADAPTS"]),
         (4700, macros["ECONOMIC"]),

@@ -92,5 +92,7 @@ if __name__ == "__main__":
     print(
         "Medians: end points' excess, at worst and at rest; temperature, coldest and at rest; duty"
     )
-    for upset, row in zip(UPSETS, np.median(found, 0), strict=True):
+    latest = np.max(found, 0)[:, 1]
+    for upset, row, worst in zip(UPSETS, np.median(found, 0), latest, strict=True):
         print(f"  upset {upset:4}: {row.round(4)}, where the least duty is {least_duty(upset):.3f}")
+        print(f"    The largest excess at rest is {worst:.3f}.")

@@ -15,6 +15,7 @@ from stored_runs import STORED
 from stored_trackers import PLANTS, Plant
 
 import torchkrl
+from benchmarks import fractionator
 from benchmarks.beds.draws import Draw
 from benchmarks.beds.troubles import follow, long_life
 from benchmarks.beds.watching import loop_of, outage, train, variant
@@ -141,6 +142,12 @@ def test_a_plant_that_still_falls_after_an_outage_gives_no_alarm(family, tmp_pat
     train(draw := Draw(family, 1, "drift"), tmp_path, False)
     alarm, _ = outage(loop_of(draw), variant(torchkrl.load(tmp_path / "run"), "gentler"))
     assert not alarm
+
+
+@pytest.mark.slow
+def test_a_loop_recovers_from_a_load_so_large_that_it_looked_like_a_failed_sensor(tmp_path):
+    worst, at_rest = fractionator.trial(7401, tmp_path)[-1, :2]
+    assert at_rest < 0.1 * worst
 
 
 def test_with_no_trip_it_says_so_learns_nothing_and_recovers(run):

@@ -118,10 +118,8 @@ def outage(loop: Loop, policy: Any) -> tuple[bool, float]:
         signals = Signals(none, none + load, loop.noise * rng.normal(size=none.shape))
         fault = Fault(at, lambda seen, time, end=end: np.nan if time < end else seen[time])
         trace = follow(loop, policy, signals, fault)
-        alarm, most = (
-            alarm or NO_RESPONSE in trace.statuses[end:],
-            max(most, trace.true[end:].max()),
-        )
+        alarm |= NO_RESPONSE in trace.statuses[end:]
+        most = max(most, trace.true[end:].max())
     return alarm, most
 
 

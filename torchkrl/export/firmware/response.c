@@ -47,8 +47,8 @@ static SELDOM void check_reading(PREFIX_state *state, int k, float seen, float g
     float way = (float)((error > 0) - (error < 0)), advance = way * apart(k, seen, state->worst[k]), large = AT(large_move, k);
     int silent = is_silent(state, k), turned = fabsf(way - state->way[k]) > 0;
     /* While a reading is silent its run goes on, and a mended one could never catch up with it. */
-    float least = clamp(ANSWERED * clamp(fabsf(expected), 0, silent ? large : FAR), AT(least_answer, k), FAR);
-    int answered = advance > (silent ? 2 * least : least), arrived = turned || fabsf(error) < AT(least_answer, k) / 2;
+    float least = ANSWERED * clamp(fabsf(expected), 0, silent ? large : FAR);
+    int answered = advance > clamp(least, (silent ? 2 : 1) * AT(least_answer, k), FAR), arrived = turned || fabsf(error) < AT(least_answer, k) / 2;
     if (state->repeats[k] < 1 && (answered || arrived)) {
         start_free_run(state, k);
     } else if (!silent) {

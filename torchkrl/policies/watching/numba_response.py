@@ -68,8 +68,8 @@ def check_reading(
     advance, large = way * apart(m, k, seen, f.worst[k]), v.large_move[k]
     # While a reading is silent its run goes on, and a mended one could never catch up with it.
     silent = is_silent(v, f, k)
-    least = max(v.least_answer[k], v.answered * min(abs(expected), large if silent else FAR))
-    answered = advance > (2 * least if silent else least)
+    least = v.answered * min(abs(expected), large if silent else FAR)
+    answered = advance > max(least, (2 if silent else 1) * v.least_answer[k])
     arrived = way != f.way[k] or abs(error) < v.least_answer[k] / 2
     if f.repeats[k] == 0 and (answered or arrived):
         start_free_run(m, e, f, k)

@@ -23,7 +23,7 @@ from torchkrl.learners import Identification
 from torchkrl.training.checkpoint import FORMAT_VERSION
 
 STORED = Path(__file__).parent / "stored"
-LAST_RELEASED_FORMAT = 2
+LAST_RELEASED_FORMAT = 3
 
 
 def new_format_folder():

@@ -53,8 +53,6 @@ TWINS = {
 }
 # C has the first in a file that other policies share, and needs no way in from Python.
 NUMBA_ALONE = {"nearest_option", "plan_once"}
-# To save RAM, C stores no rows for the moves.
-C_ALONE = {"add_move"}
 
 
 @pytest.mark.parametrize(("python", "c"), TWINS.items())
@@ -62,8 +60,9 @@ def test_twin_files_have_the_same_functions_in_the_same_order(python, c):
     tree = ast.parse((PACKAGE / python).read_bytes())
     text = (PACKAGE / "export/firmware" / c).read_text()
     names = [node.name for node in tree.body if isinstance(node, ast.FunctionDef)]
-    twins = re.findall(r"^(?:static|HELPER)[\w ]* (\w+)\(", text, re.M)
-    assert [x for x in names if x not in NUMBA_ALONE] == [x for x in twins if x not in C_ALONE]
+    assert [x for x in names if x not in NUMBA_ALONE] == re.findall(
+        r"^(?:static|HELPER)[\w ]* (\w+)\(", text, re.M
+    )
 
 
 def recording(policy, setpoints, inputs):

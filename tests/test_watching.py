@@ -90,14 +90,14 @@ def test_a_fault_trips_before_the_block_overheats(policy, fault):
     assert not belief(policy)["answering"]
 
 
-@pytest.mark.parametrize("share", [0.02, 0.04, 0.1])
-def test_a_sensor_that_barely_follows_the_block_has_not_answered(policy, share):
+@pytest.mark.parametrize(("share", "more"), [(0.02, 0), (0.04, 20), (0.1, 20)])
+def test_a_sensor_that_barely_follows_the_block_has_not_answered(policy, share, more):
     plant = warm(policy)
     sound = plant.read
     plant.read = lambda: sound() - (1 - share) * (plant.bead - SETPOINT)
     block, _, _, statuses = plant.run(policy, SETPOINT + 20, 100)
     assert statuses[-1] == NO_RESPONSE
-    assert block.max() < SETPOINT + 20 + FIFTH
+    assert block.max() < SETPOINT + more + FIFTH
 
 
 def test_a_heater_that_is_mended_answers_long_before_it_has_caught_up(run):

@@ -48,7 +48,8 @@ static SELDOM void check_reading(PREFIX_state *state, int k, float seen, float g
     int silent = is_silent(state, k), turned = fabsf(way - state->way[k]) > 0;
     /* While a reading is silent its run goes on, and a mended one could never catch up with it. */
     float least = ANSWERED * clamp(fabsf(expected), 0, silent ? large : FAR);
-    int answered = advance > clamp(least, (silent ? 2 : 1) * AT(least_answer, k), FAR), arrived = turned || fabsf(error) < AT(least_answer, k) / 2;
+    int answered = advance > clamp(least, (silent ? 2 : 1) * AT(least_answer, k), FAR);
+    int arrived = turned || fabsf(error) < AT(least_answer, k) / 2;
     if (state->repeats[k] < 1 && (answered || arrived)) {
         start_free_run(state, k);
     } else if (!silent) {

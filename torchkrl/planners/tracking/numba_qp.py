@@ -40,6 +40,17 @@ def add_square(q: Programme, rows: Array, at: int, weight: float, pull: float, k
 
 
 @leaf
+def add_move(q: Programme, i: int, effects: int, weight: float, pull: float) -> None:
+    """The same for the move to unknown i, from the block before it or from the last action."""
+    q.hessian[packed(i, i)] += weight
+    q.slope[i] += pull
+    if i >= effects:
+        q.hessian[packed(i - effects, i - effects)] += weight
+        q.hessian[packed(i, i - effects)] -= weight
+        q.slope[i - effects] -= pull
+
+
+@leaf
 def row_times(q: Programme, r: int, size: int) -> float:
     return product(q.rows, r * size, q.step, 0, size)
 

@@ -39,7 +39,14 @@ from torchkrl.planners.tracking.numba_prediction import (
     step_sensitivities,
     tightened,
 )
-from torchkrl.planners.tracking.numba_qp import add_outer, add_square, clear, packed, solve
+from torchkrl.planners.tracking.numba_qp import (
+    add_move,
+    add_outer,
+    add_square,
+    clear,
+    packed,
+    solve,
+)
 from torchkrl.planners.tracking.numba_redundancy import add_split, is_opposed, move_towards
 from torchkrl.planners.tracking.tables import Ahead, Memory, Problem, Programme, Schedule, Work
 
@@ -150,17 +157,12 @@ def add_moves(m: Law, p: Problem, plan: Array, s: Scratch, w: Work, q: Programme
             q.slope[i] += (
                 p.opposed * p.block_lengths[block] * factor * (plan[i] - p.idle_share[own])
             )
+        add_move(q, i, m.effects, price, pull)
         if block and p.bounded_moves:
             r, most = len(w.variance) + i - m.effects, clamp(most, 0.0, 9.0)
             q.below[r], q.above[r] = -(most + move) * p.move_scale, (most - move) * p.move_scale
             q.rows[r * len(plan) + i] = p.move_scale
             q.rows[r * len(plan) + i - m.effects] = -p.move_scale
-        q.hessian[packed(i, i)] += price
-        q.slope[i] += pull
-        if block:
-            q.hessian[packed(i - m.effects, i - m.effects)] += price
-            q.hessian[packed(i, i - m.effects)] -= price
-            q.slope[i - m.effects] -= pull
 
 
 @pasted
